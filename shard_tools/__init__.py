@@ -1,0 +1,1 @@
+"""The `vstream` and `vstream-pack` commands."""

@@ -1,0 +1,59 @@
+"""Stream images, videos and latents from WebDataset shards into diffusion training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from vstream.errors import FormatError, SampleError, Skip, StateError, StorageError, VstreamError
+
+if TYPE_CHECKING:
+    from vstream import recipes, stages, transforms
+    from vstream.dataset import Dataset, mix
+    from vstream.decode.geometry import Geometry
+    from vstream.loader import WebLoader
+    from vstream.plan.buckets import Bucket, token_budget
+    from vstream.write.writer import ShardWriter
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Bucket",
+    "Dataset",
+    "FormatError",
+    "Geometry",
+    "SampleError",
+    "ShardWriter",
+    "Skip",
+    "StateError",
+    "StorageError",
+    "VstreamError",
+    "WebLoader",
+    "mix",
+    "recipes",
+    "stages",
+    "token_budget",
+    "transforms",
+]
+
+# Loaded on first use, so that packing and `--help` never import torch.
+_HOMES = {
+    "Bucket": "plan.buckets",
+    "Dataset": "dataset",
+    "Geometry": "decode.geometry",
+    "ShardWriter": "write.writer",
+    "WebLoader": "loader",
+    "mix": "dataset",
+    "token_budget": "plan.buckets",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return getattr(import_module(f"vstream.{_HOMES[name]}"), name)
+        if name in __all__:
+            return import_module(f"vstream.{name}")
+        raise AttributeError(f"module 'vstream' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

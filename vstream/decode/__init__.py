@@ -1,0 +1,1 @@
+"""Bytes in, pixels and tensors out. Nothing here knows of shards or ranks."""

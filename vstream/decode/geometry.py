@@ -1,0 +1,65 @@
+"""How a displayed frame maps onto the output: a resize, then a window on the result."""
+
+from dataclasses import dataclass
+from typing import Self
+
+
+@dataclass(frozen=True, slots=True)
+class Geometry:
+    """Resize the upright frame to `resized`, then cut `shape` from it at `offset`.
+
+    Pairs are (height, width) and (top, left). Where the window leaves the frame, as it does with
+    a negative offset, the output is black.
+    """
+
+    resized: tuple[int, int]
+    offset: tuple[int, int]
+    shape: tuple[int, int]
+
+    @classmethod
+    def whole(cls, size: tuple[int, int]) -> Self:
+        """The whole frame at `size`."""
+        return cls(size, (0, 0), size)
+
+    @classmethod
+    def cover(
+        cls, size: tuple[int, int], shape: tuple[int, int], at: tuple[float, float] | None = None
+    ) -> Self:
+        """Fill `shape` and crop the excess: centrally, or at fractions `at`, each in [0, 1)."""
+        scale = max(shape[0] / size[0], shape[1] / size[1])
+        height = max(shape[0], int(size[0] * scale + 0.5))
+        width = max(shape[1], int(size[1] * scale + 0.5))
+        spare = height - shape[0], width - shape[1]
+        if at is None:
+            return cls((height, width), (spare[0] // 2, spare[1] // 2), shape)
+        offset = int(at[0] * (spare[0] + 1)), int(at[1] * (spare[1] + 1))
+        return cls((height, width), offset, shape)
+
+    @classmethod
+    def contain(cls, size: tuple[int, int], shape: tuple[int, int]) -> Self:
+        """Fit inside `shape`, centred between bars."""
+        scale = min(shape[0] / size[0], shape[1] / size[1])
+        height = min(shape[0], max(1, int(size[0] * scale + 0.5)))
+        width = min(shape[1], max(1, int(size[1] * scale + 0.5)))
+        offset = -((shape[0] - height) // 2), -((shape[1] - width) // 2)
+        return cls((height, width), offset, shape)
+
+    def overlap(self) -> tuple[tuple[slice, slice], tuple[slice, slice]]:
+        """The (rows, columns) of the resized frame that are kept, and where they land."""
+        kept, placed = [], []
+        for side, offset, length in zip(self.resized, self.offset, self.shape, strict=True):
+            start, stop = max(offset, 0), min(offset + length, side)
+            kept.append(slice(start, stop))
+            placed.append(slice(start - offset, stop - offset))
+        return (kept[0], kept[1]), (placed[0], placed[1])
+
+    @property
+    def pads(self) -> bool:
+        rows, columns = self.overlap()[1]
+        return (rows.stop - rows.start, columns.stop - columns.start) != self.shape
+
+    def crop_box(self, size: tuple[int, int]) -> tuple[float, float, float, float]:
+        """The window as (left, top, right, bottom) in the pixels of a frame displayed at `size`."""
+        y, x = size[0] / self.resized[0], size[1] / self.resized[1]
+        top, left = self.offset
+        return left * x, top * y, (left + self.shape[1]) * x, (top + self.shape[0]) * y

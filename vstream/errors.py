@@ -1,0 +1,39 @@
+"""What vstream raises. A wrong option is a plain `ValueError` or `TypeError`."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+class VstreamError(Exception):
+    """Base of the errors about data, storage and state."""
+
+
+class FormatError(VstreamError):
+    """A dataset or an input list is not in a form that this version reads."""
+
+
+class StorageError(VstreamError):
+    """Stored bytes are missing, changed or out of reach. Never taken for a bad sample."""
+
+
+class SampleError(VstreamError):
+    """The content of a sample cannot be used."""
+
+
+class StateError(VstreamError):
+    """A loader state, or another rank, disagrees with this loader."""
+
+
+class Skip(Exception):
+    """Raise this in a per-sample `.map` function to have a stand-in take the sample's place."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional package, or name the command that installs it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs the {extra!r} extra ({error}). "
+            f'In the vstream checkout, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,1 @@
+"""The stored form of a dataset: manifest, index and member names. See docs/format.md."""

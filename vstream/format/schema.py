@@ -1,0 +1,64 @@
+"""The columns of the Parquet index: one row a sample, in shard order."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import xxhash
+
+CHECKSUM_ALGORITHM = "xxh3_64"
+checksum = xxhash.xxh3_64_intdigest
+
+DATA_TYPES = ("image", "video", "tensor", "text")
+
+# The user's columns are the fields of this struct column, so no name can collide with ours.
+META = "meta"
+
+MEMBER = pa.struct(
+    [
+        ("name", pa.string()),  # what follows the key and its dot: "mp4", "control.mp4"
+        ("offset", pa.int64()),  # of the first data byte in the shard
+        ("size", pa.int64()),
+        ("checksum", pa.uint64()),
+    ]
+)
+
+TENSOR = pa.struct(
+    [
+        ("member", pa.string()),
+        ("name", pa.string()),
+        ("shape", pa.list_(pa.int64())),
+        ("dtype", pa.string()),  # as torch spells it: "float32", "bfloat16"
+    ]
+)
+
+SCHEMA = pa.schema(
+    [
+        ("key", pa.string()),
+        ("shard", pa.int32()),  # position in the manifest's list
+        ("size", pa.int64()),  # bytes of all members, without tar headers
+        ("members", pa.list_(MEMBER)),
+        ("type", pa.string()),  # one of DATA_TYPES
+        ("main", pa.string()),  # the member that the next columns describe; "" for text
+        ("width", pa.int32()),  # as displayed; see `tensor_extent` for tensors; 0 for text
+        ("height", pa.int32()),
+        ("frames", pa.int32()),  # that a player shows; 1 for an image
+        ("fps", pa.float64()),  # mean rate; 0 unless a video
+        ("codec", pa.string()),  # "h264", "jpeg"; "" unless an image or video
+        ("keyframes", pa.int32()),
+        ("hdr", pa.bool_()),
+        ("tensors", pa.list_(TENSOR)),  # for type "tensor", the first is the main one
+        ("row", pa.int64()),  # position in the input, from 0
+        ("source_path", pa.string()),  # as the user gave it
+    ]
+)
+
+
+def index_schema(user_columns: Sequence[pa.Field] = ()) -> pa.Schema:
+    """The schema with the user's columns. Parquet has no empty struct, so none means no `meta`."""
+    return SCHEMA.append(pa.field(META, pa.struct(user_columns))) if user_columns else SCHEMA
+
+
+def tensor_extent(shape: Sequence[int]) -> tuple[int, int, int]:
+    """(frames, height, width) of a main tensor shaped `[..., C, T, H, W]` or `[C, H, W]`."""
+    height, width = (1, 1, *shape)[-2:]
+    return (shape[-3] if len(shape) >= 4 else 1), height, width
