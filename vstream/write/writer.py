@@ -1,0 +1,237 @@
+"""`ShardWriter`: the packed format from Python, one writer a rank."""
+
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from vstream.errors import StorageError
+from vstream.format.manifest import INDEX_NAME, MANIFEST_NAME, WORK_FOLDER
+from vstream.format.members import (
+    CAPTION,
+    COLUMNS,
+    IMAGE_EXTENSIONS,
+    TENSOR_EXTENSIONS,
+    VIDEO_EXTENSIONS,
+    extension,
+    field_name,
+)
+from vstream.units import parse_size
+from vstream.write.columns import plain, to_json, utf8
+from vstream.write.folder import LocalFolder
+from vstream.write.publish import RECEIPT, TAR, draft, foreign_files, publish, write_file
+from vstream.write.sample import TENSORS, Facts, check_key, check_member, default_key, describe
+from vstream.write.shard import MAX_SHARD_SAMPLES, ShardFile, stored_size
+from vstream.write.tensors import to_safetensors
+
+logger = logging.getLogger("vstream")
+
+_MAIN_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS | {TENSORS}
+_DONE = "done"
+
+
+class ShardWriter:
+    """Writes a dataset that `Dataset` opens. It appears, whole, when the last rank closes.
+
+    Ranks need a shared folder and nothing else. After a failure, run all ranks again: they start
+    afresh. `info` is stored in the manifest, and must be the same on all ranks.
+
+        with ShardWriter("latents/", rank=rank, world_size=world_size) as writer:
+            writer.write({"safetensors": {"latent": latent}}, text=caption, meta={"score": 5.1})
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        shard_size: int | str = "500MB",
+        rank: int = 0,
+        world_size: int = 1,
+        info: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not 0 <= rank < world_size:
+            raise ValueError(f"rank must be in 0..world_size-1; got {rank} of {world_size}")
+        if "://" in str(folder):
+            raise ValueError("ShardWriter takes a local folder, not a URL. Upload it afterwards.")
+        self._shard_size = parse_size(shard_size, "shard_size")
+        self._folder = LocalFolder(Path(folder).absolute())
+        self._rank, self._world_size = rank, world_size
+        self._info = plain(info or {})
+        self._keys: set[str] = set()
+        self._stems: list[str] = []
+        self._shard: ShardFile | None = None
+        self._open_file = ExitStack()
+        self._closed = False
+        self._alive = self._lock(f"{self._home(rank)}.lock")
+        self._join()
+
+    def write(
+        self,
+        members: Mapping[str, Any],
+        *,
+        text: str = "",
+        meta: Mapping[str, Any] | None = None,
+        key: str | None = None,
+        source_path: str = "",
+    ) -> None:
+        """Add a sample. If it is refused, nothing is written and the writer stays usable.
+
+        `members` maps names (`"jpg"`, `"control.mp4"`) to bytes, or a `safetensors` name to a dict
+        of arrays or tensors. The first image, video or tensor is the main one, which buckets go by.
+        `meta` holds your own columns. The default key is unique across ranks.
+        """
+        if self._closed:
+            raise ValueError("this ShardWriter is closed")
+        row = len(self._keys) * self._world_size + self._rank
+        key = default_key(row) if key is None else key
+        check_key(key)
+        if key in self._keys:
+            raise ValueError(f"the key {key!r} was written already; keys must be unique")
+        stored, facts = _prepare(members, text, meta or {})
+        source_path = os.fspath(source_path)
+        try:
+            shard = self._shard_for(sum(stored_size(len(data)) for data in stored.values()))
+            shard.add(key, stored, facts, row, source_path)
+        except BaseException as error:  # half a sample may be in the file
+            self._abandon(error)
+            raise
+        self._keys.add(key)
+
+    def close(self) -> None:
+        """Finish this rank's shards, and the dataset if every other rank has closed."""
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            self._finish_shard()
+            with self._lock(f"{WORK_FOLDER}/lock"):
+                done = f"{self._home(self._rank)}/{_DONE}"
+                write_file(self._folder, done, "\n".join(self._stems).encode())
+                self._alive.release()
+                self._publish_if_last()
+        finally:
+            self._alive.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._abandon(error)
+
+    def _home(self, rank: int) -> str:
+        return f"{WORK_FOLDER}/rank-{rank}-of-{self._world_size}"
+
+    def _lock(self, name: str) -> FileLock:
+        return FileLock(self._folder.path / name, thread_local=False)
+
+    def _join(self) -> None:
+        path = self._folder.path
+        if (path / MANIFEST_NAME).exists() or (
+            foreign_files(self._folder) and not (path / WORK_FOLDER).exists()
+        ):
+            raise FileExistsError(
+                f"{path} already holds a dataset. Remove it or name a new folder."
+            )
+        (path / WORK_FOLDER).mkdir(parents=True, exist_ok=True)
+        with self._lock(f"{WORK_FOLDER}/lock"):
+            try:
+                self._alive.acquire(blocking=False)
+            except Timeout:
+                raise StorageError(
+                    f"another ShardWriter is writing {path} as rank {self._rank}. "
+                    "Give each writer its own rank=, and the world_size=."
+                ) from None
+            if (path / self._home(self._rank)).exists():
+                self._discard_earlier_run()
+            (path / self._home(self._rank)).mkdir()
+
+    def _discard_earlier_run(self) -> None:
+        """This rank has been here before, so what no running writer owns is from a dead run."""
+        logger.warning("Discarding the unfinished shards of an earlier run in %s", self._folder)
+        self._folder.remove(self._home(self._rank))
+        for rank in set(range(self._world_size)) - {self._rank}:
+            try:
+                with self._lock(f"{self._home(rank)}.lock").acquire(blocking=False):
+                    self._folder.remove(self._home(rank))
+            except Timeout:
+                continue
+
+    def _shard_for(self, size: int) -> ShardFile:
+        if self._shard and (
+            self._shard.size + size > self._shard_size or len(self._shard) >= MAX_SHARD_SAMPLES
+        ):
+            self._finish_shard()
+        if self._shard is None:
+            self._stems.append(f"{self._home(self._rank)}/{len(self._stems)}")
+            file = self._open_file.enter_context(self._folder.create(self._stems[-1] + TAR))
+            self._shard = ShardFile(file)
+        return self._shard
+
+    def _finish_shard(self) -> None:
+        if self._shard is not None:
+            with self._open_file:
+                receipt = self._shard.finish()
+            write_file(self._folder, self._stems[-1] + RECEIPT, receipt.to_bytes())
+            self._shard = None
+
+    def _abandon(self, error: BaseException) -> None:
+        self._closed = True
+        self._alive.release()
+        self._open_file.__exit__(type(error), error, error.__traceback__)
+
+    def _publish_if_last(self) -> None:
+        stems = []
+        for rank in range(self._world_size):
+            done = self._folder.read(f"{self._home(rank)}/{_DONE}")
+            if done is None:
+                return
+            stems += done.decode().split()
+        if (self._folder.path / MANIFEST_NAME).exists():
+            raise FileExistsError(f"another writer finished a dataset in {self._folder} first")
+        publish(self._folder, draft(self._folder, stems, f"{WORK_FOLDER}/{INDEX_NAME}", self._info))
+        self._folder.remove(WORK_FOLDER)
+
+
+def _prepare(
+    members: Mapping[str, Any], text: str, meta: Mapping[str, Any]
+) -> tuple[dict[str, bytes], Facts]:
+    if not isinstance(text, str) or not isinstance(meta, Mapping):
+        got = f"{type(text).__name__} and {type(meta).__name__}"
+        raise TypeError(f"text must be a str and meta a dict; got {got}")
+    encoded = {name: _encode(name, value) for name, value in members.items()}
+    main = next((name for name in encoded if extension(name) in _MAIN_EXTENSIONS), "")
+    media = main_tensor = None
+    if main and extension(main) != TENSORS:
+        from vstream.decode.probe import probe
+
+        media = probe(encoded[main])
+    elif main and isinstance(members[main], Mapping):
+        main_tensor = next(iter(members[main]), None)
+    first = {main: encoded[main]} if main else {}
+    stored = first | {CAPTION: utf8(text), COLUMNS: to_json(meta)} | encoded
+    return stored, describe(stored, main, media, main_tensor)
+
+
+def _encode(name: str, value: Any) -> bytes:
+    if name in (CAPTION, COLUMNS):
+        raise ValueError(f"the member {name!r} is written for you; pass text= and meta= instead")
+    if extension(name) in TENSOR_EXTENSIONS - {TENSORS}:
+        raise ValueError(f"tensors are stored as safetensors; put {name!r} under such a name")
+    if isinstance(value, bytes | bytearray | memoryview):
+        data = bytes(value)
+    elif extension(name) != TENSORS:
+        raise TypeError(f"the member {name!r} must be bytes; got {type(value).__name__}")
+    else:
+        data = to_safetensors(value if isinstance(value, Mapping) else {field_name(name)[0]: value})
+    check_member(name, len(data))
+    return data
