@@ -1,0 +1,170 @@
+"""Open a video held in memory, choose its stream, and refuse a file that was cut short."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import av
+from av.container import InputContainer
+from av.stream import Discard, Disposition
+from av.video.stream import VideoStream
+
+from vstream.decode.interface import Bytes
+from vstream.errors import SampleError
+
+MAX_PIXELS = 16384 * 16384
+
+# The only demuxers that data may select, with their usual extensions. Playlists and concat scripts
+# are absent on purpose: they make FFmpeg open other files and URLs.
+_EXTENSIONS = {
+    "mov": "mp4",
+    "matroska": "mkv",
+    "avi": "avi",
+    "gif": "gif",
+    "apng": "apng",
+    "mpeg": "mpg",
+    "mpegts": "ts",
+    "flv": "flv",
+    "asf": "wmv",
+    "ogg": "ogv",
+}
+_CONFINED = {"format_whitelist": ",".join(_EXTENSIONS), "protocol_whitelist": "none"}
+_MATROSKA = b"\x1a\x45\xdf\xa3"
+_NOT_VIDEO = Disposition.attached_pic | Disposition.timed_thumbnails
+
+
+class MemoryFile:
+    """A read-only file on a buffer, which `io.BytesIO` would copy whole."""
+
+    def __init__(self, data: Bytes) -> None:
+        self._data = data
+        self._position = 0
+
+    def read(self, size: int = -1) -> bytes:
+        stop = None if size < 0 else self._position + size
+        chunk = bytes(self._data[self._position : stop])
+        self._position += len(chunk)
+        return chunk
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, len(self._data))[whence]
+        if position < 0:
+            return -1  # PyAV would print an exception; FFmpeg understands this
+        self._position = position
+        return position
+
+    def tell(self) -> int:
+        return self._position
+
+    def close(self) -> None:
+        self._data = b""  # shared memory cannot be unmapped while a view on it lives
+
+
+@dataclass(frozen=True, slots=True)
+class Video:
+    """An open container and the stream that a player would show."""
+
+    container: InputContainer
+    stream: VideoStream
+    format: str  # FFmpeg's name for the demuxer: "mov", "matroska", ...
+    codec: str  # "h264", "hevc", "av1", ...
+    extension: str
+
+
+@contextmanager
+def open_video(data: Bytes) -> Iterator[Video]:
+    """Open `data`. FFmpeg's errors, those inside the `with` block too, become `SampleError`."""
+    file = MemoryFile(data)
+    try:
+        with _open_container(file, bytes(data[:64])) as container:
+            stream = _choose_stream(container)
+            name = container.format.name.partition(",")[0]
+            codec = stream.codec_context.codec.canonical_name
+            video = Video(container, stream, name, codec, _extension(name, bytes(data[:64])))
+            if (needed := _declared_size(video, data)) > len(data):
+                raise SampleError(f"the video is cut short: {len(data):,} of {needed:,} bytes")
+            yield video
+    except av.FFmpegError as error:
+        raise SampleError(f"the video is damaged: {error.strerror}") from error
+    finally:
+        file.close()
+
+
+def check_size(height: int, width: int) -> None:
+    if height < 1 or width < 1 or height * width > MAX_PIXELS:
+        raise SampleError(f"the size {width}x{height} is not between 1 and {MAX_PIXELS:,} pixels")
+
+
+def _open_container(file: MemoryFile, head: bytes) -> InputContainer:
+    container_options = dict(_CONFINED)
+    if head[4:8] == b"ftyp" or head.startswith(_MATROSKA):
+        # These describe their streams in a header, so FFmpeg's trial decoding (up to 30 ms) is
+        # waste. It has no switch, but it gives up when it may not open a decoder.
+        container_options |= {"codec_whitelist": "none", "probesize": "32", "fpsprobesize": "0"}
+    try:
+        return av.open(
+            file,
+            "r",
+            options={"threads": "1", "max_pixels": str(MAX_PIXELS)},
+            container_options=container_options,
+            metadata_errors="replace",
+        )
+    except av.FFmpegError as error:
+        if head[4:8] == b"ftyp":
+            raise SampleError("the MP4 header is damaged, or the file is cut short") from error
+        raise SampleError(
+            f"not an image or video of a supported kind (it starts with {head[:12]!r})"
+        ) from error
+
+
+def _choose_stream(container: InputContainer) -> VideoStream:
+    """Choose as the `ffmpeg` command does: a default stream, then the largest, then the first."""
+    streams = [each for each in container.streams.video if not each.disposition & _NOT_VIDEO]
+    if not streams:
+        raise SampleError("the file has no video stream")
+    streams = [each for each in streams if each.codec_context is not None]
+    if not streams:
+        raise SampleError("PyAV has no decoder for the codec of this video")
+
+    def score(stream: VideoStream) -> int:
+        area = stream.codec_context.width * stream.codec_context.height
+        return area + 5_000_000 * bool(stream.disposition & Disposition.default)
+
+    chosen = max(streams, key=score)
+    for stream in container.streams:
+        if stream.index != chosen.index:
+            stream.discard = Discard.all
+    context = chosen.codec_context
+    context.thread_count = 1
+    context.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS)}
+    return chosen
+
+
+def _extension(name: str, head: bytes) -> str:
+    if name == "mov" and head[4:12] == b"ftypqt  ":
+        return "mov"
+    return "webm" if name == "matroska" and b"webm" in head else _EXTENSIONS[name]
+
+
+def _declared_size(video: Video, data: Bytes) -> int:
+    """The least size that the container's own header promises, or 0."""
+    if video.format == "mov" and len(entries := video.stream.index_entries):
+        last = entries[len(entries) - 1]
+        return last.pos + last.size
+    if video.format == "avi":
+        size = int.from_bytes(data[4:8], "little")
+        return 0 if size == 0xFFFFFFFF else size
+    if video.format == "matroska":
+        length, start = _ebml_size(data, 4)
+        if data[start + length : start + length + 4] == b"\x18\x53\x80\x67":  # the segment
+            length, start = _ebml_size(data, start + length + 4)
+            return start + length
+    return 0
+
+
+def _ebml_size(data: Bytes, at: int) -> tuple[int, int]:
+    """A Matroska element's size (0 if it was streamed and is unknown), and where it starts."""
+    width = 9 - int.from_bytes(data[at : at + 1]).bit_length()
+    unknown = (1 << 7 * width) - 1
+    size = int.from_bytes(data[at : at + width]) & unknown
+    return (0 if size == unknown else size), at + width
