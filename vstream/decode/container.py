@@ -12,7 +12,7 @@ from av.video.stream import VideoStream
 from vstream.decode.interface import Bytes
 from vstream.errors import SampleError
 
-MAX_PIXELS = 16384 * 16384
+MAX_PIXELS = 178_000_000  # in one image or frame; just under what Pillow refuses as a bomb
 
 # The only demuxers that data may select, with their usual extensions. Playlists and concat scripts
 # are absent on purpose: they make FFmpeg open other files and URLs.
@@ -72,11 +72,19 @@ class Video:
 
 
 @contextmanager
+def ffmpeg_errors() -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise SampleError(f"the video is damaged or unsupported: {error.strerror}") from error
+
+
+@contextmanager
 def open_video(data: Bytes) -> Iterator[Video]:
     """Open `data`. FFmpeg's errors, those inside the `with` block too, become `SampleError`."""
     file = MemoryFile(data)
     try:
-        with _open_container(file, bytes(data[:64])) as container:
+        with ffmpeg_errors(), _open_container(file, bytes(data[:64])) as container:
             stream = _choose_stream(container)
             name = container.format.name.partition(",")[0]
             codec = stream.codec_context.codec.canonical_name
@@ -84,8 +92,6 @@ def open_video(data: Bytes) -> Iterator[Video]:
             if (needed := _declared_size(video, data)) > len(data):
                 raise SampleError(f"the video is cut short: {len(data):,} of {needed:,} bytes")
             yield video
-    except av.FFmpegError as error:
-        raise SampleError(f"the video is damaged: {error.strerror}") from error
     finally:
         file.close()
 

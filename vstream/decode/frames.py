@@ -1,7 +1,7 @@
 """Decode the frames at given positions, doing as little as is exact."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 
 import av
 from av.video.frame import VideoFrame
@@ -22,6 +22,7 @@ def select_frames(data: Bytes, frames: Sequence[int]) -> Iterator[tuple[int, Vid
     The short way seeks and skips by timestamps. Where those prove wrong, or decoding cannot start
     at a packet marked as a keyframe, a plain decode from the start has the last word.
     """
+    frames = checked_positions(frames)
     places = {frame: place for place, frame in enumerate(frames)}
     with open_video(data) as video:
         timeline = Timeline.read(video, until=frames[-1])
@@ -47,6 +48,13 @@ def select_frames(data: Bytes, frames: Sequence[int]) -> Iterator[tuple[int, Vid
     # A lost frame would have shifted all after it, so the count must be the promised one.
     with open_video(data) as video:
         confirm_count(count, len(Timeline.read(video) or range(count)))
+
+
+def checked_positions(frames: Sequence[int]) -> list[int]:
+    positions = [int(frame) for frame in frames]
+    if not positions or any(first >= second for first, second in pairwise([-1, *positions])):
+        raise ValueError(f"frames must be rising positions from 0 up, got {positions}")
+    return positions
 
 
 def all_frames(video: Video) -> Iterator[VideoFrame]:

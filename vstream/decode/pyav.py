@@ -2,27 +2,20 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-from av.video.reformatter import VideoReformatter
-
-from vstream.decode.display import Orientation
+from vstream.decode.container import ffmpeg_errors
 from vstream.decode.frames import select_frames
 from vstream.decode.geometry import Geometry
 from vstream.decode.interface import Bytes, Pixels
+from vstream.decode.scaler import Scaler
 
 
 class PyAVDecoder:
-    """Decodes with FFmpeg on one thread."""
+    """Decodes with FFmpeg on the calling thread. It keeps no state between clips."""
 
     def decode(self, data: Bytes, frames: Sequence[int], geometry: Geometry, out: Pixels) -> None:
-        scaler = VideoReformatter()
-        kept, placed = geometry.overlap()
         if geometry.pads:
             out.fill(0)
-        for place, frame in select_frames(data, [int(frame) for frame in frames]):
-            orientation = Orientation.of(frame)
-            height, width = orientation.turn(geometry.resized)
-            scaled = scaler.reformat(frame, width, height, "gbrp", threads=1)
-            for channel, plane in zip((1, 2, 0), scaled.planes, strict=True):
-                rows = np.frombuffer(plane, np.uint8).reshape(height, -1)[:, :width]
-                out[place, channel][placed] = orientation.upright(rows)[kept]
+        scaler = Scaler(geometry)
+        with ffmpeg_errors():
+            for place, frame in select_frames(data, frames):
+                scaler.write(frame, out[place])

@@ -26,6 +26,7 @@ VIDEO_EXTENSIONS = frozenset(
         "webm",
         "avi",
         "gif",
+        "apng",
         "mpg",
         "mpeg",
         "ts",
