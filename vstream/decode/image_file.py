@@ -91,9 +91,10 @@ def image_orientation(image: Image.Image, data: Bytes) -> Orientation:
         return Orientation()  # viewers show a picture with unreadable EXIF as it is stored
 
 
-def is_hdr_image(image: Image.Image, data: Bytes) -> bool:
+def hdr_transfer(image: Image.Image, data: Bytes) -> int | None:
+    """`PQ` or `HLG`, if the image is tagged so."""
     tag = image.format in ("AVIF", "HEIF", "PNG") and _TRANSFER_TAG.search(bytes(data[:8192]))
-    return bool(tag and tag[1][0] in (PQ, HLG))
+    return tag[1][0] if tag and tag[1][0] in (PQ, HLG) else None
 
 
 def flatten(image: Image.Image) -> Image.Image:

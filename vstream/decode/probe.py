@@ -13,7 +13,7 @@ from vstream.decode.image_file import (
     flatten,
     image_kind,
     image_orientation,
-    is_hdr_image,
+    hdr_transfer,
     open_image,
 )
 from vstream.decode.interface import Bytes, MediaInfo
@@ -56,7 +56,7 @@ def _probe_image(data: Bytes) -> MediaInfo | None:
                     f"an animated {kind} file cannot be read. Convert it to MP4, GIF or APNG"
                 )
             height, width = image_orientation(image, data).turn((image.height, image.width))
-            hdr = is_hdr_image(image, data)
+            hdr = hdr_transfer(image, data) is not None
             if not _looks_whole(kind, data):
                 flatten(image)
     except ImportError as error:  # one HEIC file should not end the packing of all the others

@@ -15,7 +15,7 @@ from vstream.decode.interface import Pixels
 # FFmpeg widens this filter when it shrinks. Without exact rounding, a frame that keeps its size
 # takes a shortcut that is a level or two too dark.
 SCALE_FLAGS = "bilinear+accurate_rnd+full_chroma_int+full_chroma_inp"
-# FFmpeg refuses matrices that it has no table for, and reserved values, rather than guess.
+_UNSPECIFIED = 2
 _KNOWN_MATRICES = frozenset([1, 4, 5, 6, 7, 9])
 
 
@@ -56,8 +56,7 @@ class Scaler:
 
     def write(self, frame: VideoFrame, out: Pixels) -> None:
         """Fill `out`, `[3, H, W]`, but for any padding."""
-        frame.color_trc = frame.color_primaries = 2  # unspecified: convert the matrix only
-        settle_matrix(frame)
+        neutralise_tags(frame)
         if self._filters is None or not self._filters.fits(frame):
             self._filters = self._prepare(frame)
         green, blue, red, *alpha = (
@@ -96,10 +95,11 @@ def has_alpha(frame: VideoFrame) -> bool:
     return frame.format.has_palette or len(frame.format.components) in (2, 4)
 
 
-def settle_matrix(frame: VideoFrame) -> None:
-    """Replace a colour matrix that FFmpeg would refuse by the one that older versions use."""
+def neutralise_tags(frame: VideoFrame) -> None:
+    """Leave only a matrix and a range to convert. FFmpeg refuses rare and reserved tags."""
+    frame.color_trc = frame.color_primaries = _UNSPECIFIED
     if frame.colorspace not in _KNOWN_MATRICES and not frame.format.is_rgb:
-        frame.colorspace = 9 if frame.colorspace == 10 else 2
+        frame.colorspace = 9 if frame.colorspace == 10 else _UNSPECIFIED
 
 
 def _layout(frame: VideoFrame) -> tuple[object, ...]:
@@ -111,6 +111,8 @@ def _trim(side: int, resized: int, kept: slice) -> tuple[int, int, int, slice]:
 
     Cuts fall only where the two pixel grids and the chroma grid meet, so nothing shifts.
     """
+    if side % 2:  # an odd side stretches its chroma planes, so their grid meets no other
+        return 0, side, resized, kept
     cells = gcd(side, resized)
     step, new_step = side // cells, resized // cells
     whole_chroma = 4 // gcd(step, 4)
@@ -120,7 +122,5 @@ def _trim(side: int, resized: int, kept: slice) -> tuple[int, int, int, slice]:
     last = -(-(kept.stop + reach) // new_step)
     start, stop = first * step, min(last * step, side)
     new_start, new_stop = first * new_step, min(last * new_step, resized)
-    if side % 2:  # an odd side stretches its chroma planes, so their grid meets no other
-        return 0, side, resized, kept
     kept = slice(kept.start - new_start, kept.stop - new_start)
     return start, stop - start, new_stop - new_start, kept

@@ -54,8 +54,9 @@ class Timeline:
             if (time := packet.pts) is None:
                 return None
             if not packet.is_discard and not (video.codec == "vp8" and _is_hidden_vp8(packet)):
-                if stamps.setdefault(time, len(packets)) != len(packets):
+                if time in stamps:
                     return None
+                stamps[time] = len(packets)
             packets.append(packet)
             if until is not None and len(stamps) > until + 1 + _MAX_REORDERING:
                 break

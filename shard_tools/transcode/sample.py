@@ -1,0 +1,83 @@
+"""Prepare all the images and videos of a sample together, so that they stay aligned."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from shard_tools.transcode.photo import transcode_photo
+from shard_tools.transcode.settings import Settings
+from shard_tools.transcode.video import transcode_video
+from vstream.decode.probe import probe
+from vstream.errors import SampleError
+from vstream.format.members import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, extension
+
+_MEDIA = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
+
+
+@dataclass(frozen=True, slots=True)
+class Transcoded:
+    members: dict[str, bytes]  # in their old order, with the extensions of their new formats
+    main: str
+    psnr: float | None  # of the main member, in dB; None if that was left as it is
+
+
+def transcode_sample(members: dict[str, bytes], main: str, settings: Settings) -> Transcoded:
+    """Prepare a sample, or raise `SampleError`. The same input gives the same bytes.
+
+    Every video keeps the frame positions that the main one keeps. A sample whose main member is
+    not an image or video is left alone, since its media may have to match a tensor.
+    """
+    if extension(main) not in _MEDIA:
+        return Transcoded(members, main, None)
+    with _naming(main):
+        info = probe(_content(main, members[main]))
+    step = settings.step_for(info.fps) if info.type == "video" else None
+
+    prepared: dict[str, bytes] = {}
+    new_main, main_psnr = main, None
+    for name, data in members.items():
+        with _naming(name):
+            new_name, data, psnr = _prepare(name, data, step, settings, is_main=name == main)
+        if new_name != name and (new_name in members or new_name in prepared):
+            raise SampleError(f"member {name!r} would become {new_name!r}, which exists; rename it")
+        prepared[new_name] = data
+        if name == main:
+            new_main, main_psnr = new_name, psnr
+    return Transcoded(prepared, new_main, main_psnr)
+
+
+def _prepare(
+    name: str, data: bytes, step: float | None, settings: Settings, *, is_main: bool
+) -> tuple[str, bytes, float | None]:
+    if extension(name) not in _MEDIA:
+        return name, data, None
+    content = _content(name, data)
+    info = probe(content)
+    size = info.height, info.width
+    stem = "".join(name.removesuffix(".gz").rpartition(".")[:2])
+    if info.type == "video":
+        data, psnr = transcode_video(content, info, step or settings.step_for(info.fps), settings)
+        return stem + "mp4", data, psnr
+    if settings.size_for(size) == size and not info.hdr:
+        return name, data, None
+    # WebP and its kin may be lossless, which matters for a mask or a depth map.
+    lossless = not is_main and info.codec != "jpeg"
+    data, suffix, psnr = transcode_photo(content, info, settings, lossless=lossless)
+    return stem + suffix, data, psnr
+
+
+def _content(name: str, data: bytes) -> bytes:
+    try:
+        return gzip.decompress(data) if name.endswith(".gz") else data
+    except (OSError, EOFError, zlib.error) as error:
+        raise SampleError(f"the gzip data is damaged: {error}") from error
+
+
+@contextmanager
+def _naming(member: str) -> Iterator[None]:
+    try:
+        yield
+    except SampleError as error:
+        raise SampleError(f"member {member!r} cannot be transcoded: {error}") from error

@@ -1,0 +1,130 @@
+"""Re-encode a video as H.264 that is cheap to decode from any frame."""
+
+import io
+from collections import deque
+from collections.abc import Iterator
+from fractions import Fraction
+from itertools import chain
+
+import av
+import numpy as np
+from av.container import OutputContainer
+from av.video.frame import VideoFrame
+from av.video.stream import VideoStream
+
+from shard_tools.transcode.psnr import Difference
+from shard_tools.transcode.settings import Settings
+from shard_tools.transcode.tone import tone_map
+from vstream.decode.container import ffmpeg_errors, open_video
+from vstream.decode.display import Colour, Orientation
+from vstream.decode.frames import all_frames, confirm_count
+from vstream.decode.geometry import Geometry
+from vstream.decode.interface import MediaInfo, Pixels
+from vstream.decode.scaler import SCALE_FLAGS, Filters, Scaler, neutralise_tags
+
+_BT709 = _LIMITED_RANGE = 1
+_X264_PARAMETERS = (
+    # Three of four frames are B-frames that nothing refers to, so a reader may skip them.
+    "bframes=3:b-adapt=0:b-pyramid=none:scenecut=0:open-gop=0"
+    # They are as likely to be trained on as the others, so they get no fewer bits.
+    ":pbratio=1:mbtree=0:psy=0:aq-mode=0"
+    ":cpu-independent=1"
+)
+
+
+def transcode_video(
+    data: bytes, info: MediaInfo, step: float, settings: Settings
+) -> tuple[bytes, float]:
+    """An MP4 of the frames nearest to positions 0, `step`, 2 `step`, ..., and its PSNR."""
+    size = settings.size_for((info.height, info.width))
+    rate = max(Fraction(info.fps / step).limit_denominator(1001), Fraction(1, 1001))
+    file = io.BytesIO()
+    options = {"fflags": "+bitexact"}
+    with ffmpeg_errors(), av.open(file, "w", "mp4", container_options=options) as container:
+        stream = _add_stream(container, size, rate, settings)
+        meter = _Meter(stream, size)
+        for number, pixels in enumerate(chain(_pictures(data, info, step, size), [None])):
+            frame = None
+            if pixels is not None:
+                meter.originals.append(pixels)
+                frame = _to_yuv(pixels, stream)
+                frame.pts, frame.time_base = number, 1 / rate
+            for packet in stream.encode(frame):
+                meter.decode(bytes(packet))
+                container.mux(packet)
+        meter.decode(None)
+    return file.getvalue(), meter.difference.psnr
+
+
+def _pictures(data: bytes, info: MediaInfo, step: float, size: tuple[int, int]) -> Iterator[Pixels]:
+    """The kept frames as upright SDR RGB `[3, H, W]`. SDR ones are just what the loader gives."""
+    scaler = Scaler(Geometry.whole(size))
+    seen = kept = 0
+    with open_video(data) as video:
+        for seen, frame in enumerate(all_frames(video), 1):
+            if seen - 1 < int(kept * step + 0.5):
+                continue
+            kept += 1
+            if Colour.of(frame).hdr:
+                yield _tone_mapped(frame, size)
+            else:
+                pixels = np.empty((3, *size), np.uint8)
+                scaler.write(frame, pixels)
+                yield pixels
+    confirm_count(seen, info.frames)
+
+
+def _tone_mapped(frame: VideoFrame, size: tuple[int, int]) -> Pixels:
+    transfer, bt2020 = frame.color_trc, frame.color_primaries != _BT709
+    orientation = Orientation.of(frame)
+    height, width = orientation.turn(size)
+    neutralise_tags(frame)
+    deep = Filters(frame, [f"scale={width}:{height}:flags={SCALE_FLAGS}", "format=gbrp16le"])(frame)
+    signal = deep.to_ndarray().astype(np.uint16, copy=False).transpose(2, 0, 1)
+    return tone_map(np.ascontiguousarray(orientation.upright(signal)), transfer, bt2020=bt2020)
+
+
+def _add_stream(
+    container: OutputContainer, size: tuple[int, int], rate: Fraction, settings: Settings
+) -> VideoStream:
+    options = {
+        "crf": str(settings.quality),
+        "preset": "veryfast",
+        "tune": "fastdecode",
+        "x264-params": f"{_X264_PARAMETERS}:keyint={settings.keyframe_interval}",
+    }
+    stream = container.add_stream("libx264", rate, options)
+    context = stream.codec_context
+    context.height, context.width = size
+    context.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
+    context.colorspace = context.color_primaries = context.color_trc = _BT709
+    context.color_range = _LIMITED_RANGE
+    context.thread_count = 1  # the bytes would depend on the number of cores
+    return stream
+
+
+def _to_yuv(pixels: Pixels, stream: VideoStream) -> VideoFrame:
+    frame = VideoFrame.from_ndarray(pixels.transpose(1, 2, 0), "gbrp")
+    flags = "lanczos+accurate_rnd+bitexact+full_chroma_inp"  # keeps the chroma sharp
+    scale = f"scale=flags={flags}:out_color_matrix=bt709:out_range=tv"
+    return Filters(frame, [scale, f"format={stream.codec_context.pix_fmt}"])(frame)
+
+
+class _Meter:
+    """Decodes the new stream as it is written, so that only a few originals wait in memory."""
+
+    def __init__(self, stream: VideoStream, size: tuple[int, int]) -> None:
+        self.originals: deque[Pixels] = deque()
+        self.difference = Difference()
+        self._encoder = stream.codec_context
+        self._decoder = av.CodecContext.create("h264", "r")
+        self._decoder.thread_count = 1
+        self._scaler = Scaler(Geometry.whole(size))
+        self._pixels = np.empty((3, *size), np.uint8)
+
+    def decode(self, packet: bytes | None) -> None:
+        if not self._decoder.is_open:
+            self._decoder.extradata = self._encoder.extradata
+        for frame in self._decoder.decode(av.Packet(packet) if packet else None):
+            self._scaler.write(frame, self._pixels)
+            self.difference.add(self.originals.popleft(), self._pixels)
