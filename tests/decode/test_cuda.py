@@ -1,0 +1,89 @@
+"""How the CUDA decoder starts, shares the GPU and stops."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.media import frame_number, make_video
+from vstream.decode.cuda import CudaDecoder
+from vstream.decode.geometry import Geometry
+
+needs_gpu = pytest.mark.skipif(
+    not (torch.cuda.is_available() and find_spec("PyNvVideoCodec")),
+    reason="needs an NVIDIA GPU and the cuda extra",
+)
+SMALL = Geometry.whole((32, 32))
+
+
+@pytest.fixture
+def decoder():
+    decoder = CudaDecoder(torch.device("cuda"))
+    yield decoder
+    decoder.close()
+
+
+def numbers(pixels):
+    return [frame_number(frame) for frame in pixels.cpu()]
+
+
+def test_the_cpu_is_refused():
+    with pytest.raises(ValueError, match='Pass device="cuda"'):
+        CudaDecoder(torch.device("cpu"))
+
+
+def test_a_missing_gpu_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ValueError, match=r'finds none\. Use decoder="pyav"'):
+        CudaDecoder(torch.device("cuda"))
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setitem(sys.modules, "PyNvVideoCodec", None)
+    with pytest.raises(ImportError, match=r"\.\[cuda\]"):
+        CudaDecoder(torch.device("cuda"))
+
+
+@needs_gpu
+def test_threads_get_their_own_frames_and_keep_them(decoder):
+    kinds = [(144, 192, "libx264"), (360, 200, "libx264"), (240, 320, "libx265")] * 2
+    videos = [
+        make_video(24, height, width, codec=codec, first=24 * index)
+        for index, (height, width, codec) in enumerate(kinds)
+    ]
+    jobs = [(job % len(videos), range(job % 5, 24, 1 + job % 4)) for job in range(120)]
+    with ThreadPoolExecutor(7) as pool:
+        results = list(pool.map(lambda job: decoder.decode(videos[job[0]], job[1], SMALL), jobs))
+    for (index, frames), pixels in zip(jobs, results, strict=True):
+        assert pixels.is_cuda
+        assert numbers(pixels) == [24 * index + frame for frame in frames]
+
+
+@needs_gpu
+def test_decoding_does_not_wait_for_the_model(decoder):
+    videos = [make_video(8, 144, 192), make_video(8, 360, 640)]
+    for video in videos:
+        decoder.decode(video, [1, 6], SMALL)
+    torch.cuda._sleep(4_000_000_000)  # clock cycles: about two seconds
+    for video in videos:
+        decoder.decode(video, [1, 6], SMALL)
+    assert not torch.cuda.default_stream().query()
+    torch.cuda.synchronize()
+
+
+@needs_gpu
+def test_a_refusal_by_the_hardware_leaves_the_decoder_usable(decoder):
+    assert decoder.decode(make_video(2, 64, 9000), [0], SMALL) is None
+    assert numbers(decoder.decode(make_video(4, 144, 192), [1, 3], SMALL)) == [1, 3]
+
+
+@needs_gpu
+def test_close_frees_the_sessions(decoder):
+    assert numbers(decoder.decode(make_video(4, 720, 1280), [2], SMALL)) == [2]
+    free = torch.cuda.mem_get_info()[0]
+    decoder.close()
+    assert torch.cuda.mem_get_info()[0] > free

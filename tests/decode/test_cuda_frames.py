@@ -1,0 +1,195 @@
+"""The CUDA decoder gives the CPU path's pixels.
+
+Each test runs on NVDEC where there is a GPU, and everywhere with FFmpeg in NVDEC's place, which
+covers the choice of packets and the tensor arithmetic.
+"""
+
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import torch
+
+from tests.media import encode, frame_number, make_video, picture
+from vstream.decode import cuda_pixels
+from vstream.decode.cuda import CudaDecoder
+from vstream.decode.cuda_packets import Unsupported, read_clip
+from vstream.decode.geometry import Geometry
+from vstream.decode.probe import probe
+from vstream.decode.pyav import PyAVDecoder
+from vstream.errors import SampleError
+
+DATA = Path(__file__).parents[3] / "shared" / "data"
+MAX_ERROR, MEAN_ERROR = 2, 0.1  # in levels of 255, as docs/gpu.md states
+SIZE = 144, 192  # NVDEC has a least size, which is largest for HEVC
+X265 = "log-level=none:pools=none:qp=20"
+STREAMS = {
+    "h264": {},
+    "h264 without B-frames": {"options": {"bf": "0"}, "gop": 8},
+    "h264 with 16 references": {"options": {"refs": "16", "x264-params": "b-adapt=0:bframes=7"}},
+    "h264 in closed groups": {"gop": 8, "options": {"x264-params": "b-adapt=0:scenecut=0"}},
+    "h264 in open groups": {"options": {"x264-params": "open-gop=1:keyint=8:b-adapt=0:scenecut=0"}},
+    "h264 rolling refresh": {"options": {"x264-params": "intra-refresh=1:keyint=8:scenecut=0"}},
+    "h264 in matroska": {"format": "matroska"},
+    "h264 at a varying rate": {"times": [number * number for number in range(30)]},
+    "hevc in open groups": {"codec": "libx265", "options": {"x265-params": f"{X265}:keyint=8"}},
+    "hevc in layers": {"codec": "libx265", "options": {"x265-params": f"{X265}:temporal-layers=3"}},
+    "vp9": {"codec": "libvpx-vp9", "format": "webm", "gop": 8, "options": {"cpu-used": "8"}},
+    "av1": {"codec": "libsvtav1", "gop": 16, "options": {"preset": "12"}},
+}
+LOOKS = {
+    "untagged": {},
+    "bt709": {"tags": {"colorspace": 1}},
+    "bt709 full range": {"tags": {"colorspace": 1, "color_range": 2}},
+    "bt601 full range": {"tags": {"colorspace": 6, "color_range": 2}},
+    "bt2020 10 bits": {"codec": "libx265", "pix_fmt": "yuv420p10le", "tags": {"colorspace": 9}},
+    "12 bits": {"codec": "libx265", "pix_fmt": "yuv420p12le"},
+    "10 bits full": {"codec": "libx265", "pix_fmt": "yuv420p10le", "tags": {"color_range": 2}},
+    "4:4:4": {"codec": "libx265", "pix_fmt": "yuv444p"},
+    "wide pixels": {"pixel_aspect": "4/3", "rotation": 90},
+    **{
+        f"turned {rotation}, mirror {mirror}": {"rotation": rotation, "mirror": mirror}
+        for rotation in (0, 90, 180, 270)
+        for mirror in (False, True)
+    },
+}
+
+
+class FFmpegAsNvdec:
+    def decode(self, data, frames, geometry):
+        try:
+            clip = read_clip(data, frames)
+        except Unsupported:
+            return None
+        out = torch.full((len(frames), 3, *geometry.shape), 77, dtype=torch.uint8)
+        cuda_pixels.convert(self.surfaces(clip), clip, geometry, out)
+        return out
+
+    def surfaces(self, clip):
+        codec, depth = clip.format.codec, clip.format.depth
+        for feed in clip.feeds:
+            context = av.CodecContext.create("libdav1d" if codec == "av1" else codec, "r")
+            context.thread_count = 1
+            for time, data in [*feed.packets, (None, b"")]:
+                packet = av.Packet(data)
+                packet.pts = time
+                for frame in context.decode(packet if data else None):
+                    if frame.pts in feed.wanted:
+                        y, *uv = (samples(plane, depth) for plane in frame.planes)
+                        uv = np.stack(uv, -1 if clip.format.subsampled else 0)
+                        yield torch.from_numpy(np.concatenate([y.ravel(), uv.ravel()]))
+
+
+def samples(plane, depth):
+    rows = np.frombuffer(plane, np.uint8 if depth == 8 else np.uint16).reshape(plane.height, -1)
+    return rows[:, : plane.width] << (-depth % 8)
+
+
+@pytest.fixture(scope="module", params=["ffmpeg", "nvdec"])
+def decoder(request):
+    if request.param == "ffmpeg":
+        yield FFmpegAsNvdec()
+        return
+    if not (torch.cuda.is_available() and find_spec("PyNvVideoCodec")):
+        pytest.skip("needs an NVIDIA GPU and the cuda extra")
+    decoder = CudaDecoder(torch.device("cuda"))
+    yield decoder
+    decoder.close()
+
+
+@cache
+def moving_video(name):
+    wide = picture(SIZE[0], SIZE[1] + 120)
+    return encode([wide[:, 4 * at : 4 * at + SIZE[1]] for at in range(30)], **STREAMS[name])
+
+
+def assert_agrees(decoder, data, frames, geometry):
+    expected = np.empty((len(frames), 3, *geometry.shape), np.uint8)
+    PyAVDecoder().decode(data, frames, geometry, expected)
+    pixels = decoder.decode(data, frames, geometry)
+    assert pixels is not None
+    assert (pixels.dtype, pixels.shape) == (torch.uint8, expected.shape)
+    error = np.abs(pixels.cpu().numpy().astype(int) - expected)
+    assert error.max() <= MAX_ERROR, frames
+    assert error.mean() <= MEAN_ERROR, frames
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_every_frame_can_be_reached(decoder, name):
+    selections = [[frame] for frame in range(30)]
+    selections += [list(range(30)), list(range(1, 30, 4)), [2, 27], [7, 8, 23, 24]]
+    for frames in selections:
+        assert_agrees(decoder, moving_video(name), frames, Geometry.whole((36, 48)))
+
+
+@pytest.mark.parametrize("name", LOOKS)
+def test_colour_orientation_and_geometry(decoder, name):
+    noise = np.random.default_rng(0).integers(0, 64, (*SIZE, 3), np.uint8)  # aliasing would show
+    data = encode([picture(*SIZE, seed) // 4 * 3 + noise for seed in range(2)], **LOOKS[name])
+    info = probe(data)
+    size = info.height, info.width
+    for geometry in (
+        Geometry.whole(size),
+        Geometry.cover(size, (32, 80), at=(0.2, 0.9)),
+        Geometry.cover(size, (301, 97), at=(0.7, 0.1)),
+        Geometry.contain(size, (64, 61)),
+    ):
+        assert_agrees(decoder, data, [0, 1], geometry)
+
+
+def test_sizes_may_follow_in_any_order(decoder):
+    for size in (144, 192), (136, 192), (144, 192), (360, 640), (368, 640), (64, 2048), (640, 360):
+        data = encode([picture(*size, seed) for seed in range(2)])
+        assert_agrees(decoder, data, [0, 1], Geometry.whole(size))
+
+
+def test_a_clip_may_span_several_chunks(decoder, monkeypatch):
+    monkeypatch.setattr(cuda_pixels, "_CHUNK_SAMPLES", 4 * SIZE[0] * SIZE[1] * 3 // 2)
+    pixels = decoder.decode(make_video(12, *SIZE), list(range(1, 12)), Geometry.whole((16, 16)))
+    assert [frame_number(frame) for frame in pixels.cpu()] == list(range(1, 12))
+
+
+def test_only_needed_packets_are_fed():
+    data = moving_video("h264 in closed groups")
+    assert [len(feed.packets) for feed in read_clip(data, [0, 24]).feeds] == [1, 1]
+    (feed,) = read_clip(data, [8, 15]).feeds
+    assert 2 <= len(feed.packets) < 8
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"format": "avi", "codec": "mpeg4"},
+        {"format": "mpegts"},
+        {"pix_fmt": "yuv422p"},
+        {"options": {"x264-params": "interlaced=1"}},
+    ],
+    ids=str,
+)
+def test_other_files_are_left_to_the_cpu(decoder, settings):
+    assert decoder.decode(make_video(4, *SIZE, **settings), [1], Geometry.whole(SIZE)) is None
+
+
+def test_bad_data_is_named_and_does_no_harm(decoder):
+    data = make_video(6, *SIZE, container_options={"movflags": "frag_keyframe+empty_moov"})
+    geometry = Geometry.whole(SIZE)
+    with pytest.raises(SampleError, match="shows only 6 frames"):
+        decoder.decode(data, [0, 6], geometry)
+    with pytest.raises(SampleError, match="cut short"):
+        decoder.decode(make_video(6, *SIZE)[:-900], [5], geometry)
+    with pytest.raises(SampleError, match="not an image or video"):
+        decoder.decode(b"plain text", [0], geometry)
+    payload = data.index(b"mdat") + 4
+    overrun = data[:payload] + b"\x7f" + data[payload + 1 :]
+    assert decoder.decode(overrun, [0], geometry) is None
+    assert_agrees(decoder, data, [0, 5], geometry)
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("clips/*")), ids=lambda path: path.name)
+def test_real_clips(decoder, path):
+    data = path.read_bytes()
+    info = probe(data)
+    assert_agrees(decoder, data, [1, 5], Geometry.cover((info.height, info.width), (192, 336)))

@@ -1,0 +1,110 @@
+"""Decode video with NVDEC, into tensors that never leave the GPU."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from types import ModuleType
+from weakref import WeakSet
+
+import torch
+
+from vstream.decode.cuda_packets import Clip, Unsupported, read_clip
+from vstream.decode.cuda_pixels import convert, finish
+from vstream.decode.cuda_session import Session
+from vstream.decode.frames import checked_positions
+from vstream.decode.geometry import Geometry
+from vstream.decode.interface import Bytes
+from vstream.errors import import_extra
+
+_log = logging.getLogger(__name__)
+_SESSIONS_PER_THREAD = 3
+
+
+class CudaDecoder:
+    """Gives the frames and geometry of `PyAVDecoder`. Many threads may call it at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        if device.type != "cuda":
+            raise ValueError(
+                f'decoder="cuda" decodes onto a GPU, but the device is "{device}". '
+                'Pass device="cuda" to WebLoader, or use decoder="pyav".'
+            )
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if (device.index or 0) >= count:
+            raise ValueError(
+                f'decoder="cuda" needs the NVIDIA GPU "{device}", but PyTorch {torch.__version__} '
+                f'finds {count or "none"}. Use decoder="pyav" to decode on the CPU.'
+            )
+        self._nvc = import_extra("PyNvVideoCodec", "cuda", 'decoder="cuda"')
+        # New threads start on GPU 0, so "the current one" must be settled here.
+        index = torch.cuda.current_device() if device.index is None else device.index
+        self.device = torch.device("cuda", index)
+        self._local = threading.local()
+        self._workers: WeakSet[_Worker] = WeakSet()
+        self._lock = threading.Lock()
+
+    def decode(self, data: Bytes, frames: Sequence[int], geometry: Geometry) -> torch.Tensor | None:
+        """The shown frames at rising positions `frames`, as uint8 RGB `[T, 3, H, W]`.
+
+        The tensor is complete on return. It was allocated on a private stream, so call
+        `record_stream` on it for each stream that reads it. None means that the file is for the
+        CPU to decode. Raises `SampleError` if the file cannot give the frames.
+        """
+        try:
+            clip = read_clip(data, checked_positions(frames))
+            return self._worker().decode(clip, geometry)
+        except Unsupported as reason:
+            _log.debug("NVDEC leaves a video to the CPU: %s", reason)
+            return None
+
+    def close(self) -> None:
+        """Free every thread's sessions, once its current clip is done."""
+        with self._lock:
+            workers = list(self._workers)
+        for worker in workers:
+            worker.close()
+
+    def _worker(self) -> "_Worker":
+        worker: _Worker | None = getattr(self._local, "worker", None)
+        if worker is None:
+            worker = self._local.worker = _Worker(self._nvc, self.device)
+            with self._lock:
+                self._workers.add(worker)
+        return worker
+
+
+class _Worker:
+    """One thread's stream, and its sessions with the least recently used first."""
+
+    def __init__(self, nvc: ModuleType, device: torch.device) -> None:
+        self._nvc = nvc
+        # The work is brief, and at normal priority it would queue behind the model's kernels.
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._sessions: dict[tuple[str, int, bool], Session] = {}
+        self._lock = threading.Lock()
+
+    def decode(self, clip: Clip, geometry: Geometry) -> torch.Tensor:
+        device = self._stream.device
+        # Leaving the stream's context would otherwise return to GPU 0 and start CUDA there.
+        torch.cuda.set_device(device)
+        with self._lock, torch.cuda.stream(self._stream), torch.autocast("cuda", enabled=False):
+            count = sum(len(feed.wanted) for feed in clip.feeds)
+            out = torch.empty(count, 3, *geometry.shape, dtype=torch.uint8, device=device)
+            kind = clip.format.codec, clip.format.depth, clip.format.subsampled
+            session = self._sessions.pop(kind, None)  # after a failure it is not put back
+            try:
+                if session is None or not session.fits(clip.format.size):
+                    session = Session(self._nvc, clip.format, self._stream)
+                convert(session.surfaces(clip.format, clip.feeds), clip, geometry, out)
+            except (self._nvc.PyNvVCException, self._nvc.PyNvVCExceptionUnsupported) as error:
+                raise Unsupported(str(error)) from error
+            finally:
+                finish()
+            self._sessions[kind] = session
+            if len(self._sessions) > _SESSIONS_PER_THREAD:
+                del self._sessions[next(iter(self._sessions))]
+            return out
+
+    def close(self) -> None:
+        with self._lock:
+            self._sessions.clear()

@@ -1,0 +1,85 @@
+"""One NVDEC session, which lives on from clip to clip."""
+
+from collections.abc import Iterator
+from itertools import chain
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import torch
+
+from vstream.decode.cuda_packets import Feed, Format, Unsupported
+
+_ROOMY_SIDE = 1920  # a session is made for at least this, so that most clips fit the first one
+_LARGEST_BLOCK = 64  # coded pictures are padded to whole blocks
+
+
+class Session:
+    """Decodes one codec at one depth and chroma layout, in any size up to its capacity."""
+
+    def __init__(self, nvc: ModuleType, format: Format, stream: torch.cuda.Stream) -> None:
+        self._nvc = nvc
+        self._format = format
+        self._capacity = max(_ROOMY_SIDE, *format.size)
+        self._started = False
+        self._decoder = nvc.CreateDecoder(
+            gpuid=stream.device.index,
+            codec=getattr(nvc.cudaVideoCodec, format.codec.upper()),
+            cudastream=stream.cuda_stream,
+            usedevicememory=True,
+            enableasyncallocations=True,  # freeing any other memory waits for the whole device
+            maxwidth=self._capacity,
+            maxheight=self._capacity,
+        )
+
+    def fits(self, size: tuple[int, int]) -> bool:
+        # PyNvVideoCodec overlooks a new size that pads to the same blocks as the last one.
+        change = max(abs(new - old) for new, old in zip(size, self._format.size, strict=True))
+        return max(size) <= self._capacity and not 0 < change < _LARGEST_BLOCK
+
+    def surfaces(self, format: Format, feeds: list[Feed]) -> Iterator[torch.Tensor]:
+        """Yield a flat view of each wanted frame, good on the session's stream until the next."""
+        self._format = format
+        height, width = format.size
+        samples = height * width * 3 // (2 if format.subsampled else 1)
+        sample_bytes = 1 if format.depth == 8 else 2
+        for feed in feeds:
+            if self._started:
+                self._decoder.setReconfigParams(width, height)
+            self._started = True
+            for address in self._decode(feed):
+                decoder = self._decoder
+                found = decoder.GetHeight(), decoder.GetWidth(), decoder.GetFrameSize()
+                if found != (height, width, samples * sample_bytes):
+                    raise Unsupported("NVDEC gives another size or layout than the stream declares")
+                yield _view(address, samples, sample_bytes)
+
+    def _decode(self, feed: Feed) -> Iterator[int]:
+        wanted = feed.wanted[::-1]
+        latest = -1
+        packet = self._nvc.PacketData()
+        for time, data in chain(feed.packets, [(0, b"")]):  # an empty packet ends the stream
+            packet.bsl_data = np.frombuffer(data, np.uint8).ctypes.data if data else 0
+            packet.bsl, packet.pts = len(data), time
+            for frame in self._decoder.Decode(packet):
+                if frame.timestamp <= latest:
+                    raise Unsupported("the frames come in another order than their timestamps")
+                latest = frame.timestamp
+                if wanted and latest == wanted[-1]:
+                    wanted.pop()
+                    yield frame.GetPtrToPlane(0)
+            if not wanted and data:
+                self._decoder.Decode(self._nvc.PacketData())
+                return
+        if wanted:
+            raise Unsupported("NVDEC left out a frame")
+
+
+def _view(address: int, samples: int, sample_bytes: int) -> torch.Tensor:
+    """Wrap device memory. DLPack would order streams at every frame; there is only one here."""
+    interface = {
+        "data": (address, False),
+        "shape": (samples,),
+        "typestr": "|u1" if sample_bytes == 1 else "<u2",
+        "version": 2,
+    }
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
