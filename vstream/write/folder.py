@@ -28,6 +28,9 @@ class Folder(Protocol):
     def copy(self, pairs: Sequence[tuple[str, str]]) -> None:
         """Give each source a second name, replacing what had it."""
 
+    def flush(self, names: Sequence[str]) -> None:
+        """Return once these files would survive a power failure."""
+
     def remove(self, name: str) -> None:
         """Remove a file or a subfolder, if it is there."""
 
@@ -70,6 +73,11 @@ class LocalFolder:
                     partial.hardlink_to(self.path / source)
                 except OSError:  # the file system has no hard links
                     shutil.copyfile(self.path / source, partial)
+
+    def flush(self, names: Sequence[str]) -> None:
+        for name in names:
+            with self.open(name) as file:
+                os.fsync(file.fileno())
 
     def remove(self, name: str) -> None:
         path = self.path / name

@@ -111,6 +111,7 @@ def publish(folder: Folder, drafted: Manifest, extras: Sequence[tuple[str, str]]
         shards.append(shard)
     if folder.read(MANIFEST_NAME) is not None:
         # The old dataset's files are about to be replaced, so readers move to the draft first.
+        folder.flush([source for source, _ in copies])
         _set_manifest(folder, drafted)
     folder.copy(copies)
     _set_manifest(folder, replace(drafted, shards=tuple(shards), index=INDEX_NAME))

@@ -1,0 +1,1 @@
+"""`vstream-pack`. Data flows: sources -> rows -> plan -> examine -> shard jobs -> publish."""

@@ -1,0 +1,155 @@
+"""The `vstream-pack` command."""
+
+import os
+import re
+import time
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shard_tools.pack.options import Executor, Format, Packing, Reading, Running
+from shard_tools.pack.workers import Workers, keep_pandas_out
+from shard_tools.terminal import StorageOptions, friendly_errors, pairs, storage_options
+from vstream.errors import VstreamError
+from vstream.units import parse_size
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+_PROBE_SECONDS = 60
+_DECODE_SECONDS = 1800
+
+
+def _option(help: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help, **more)
+
+
+@app.command(no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
+def pack(
+    source: Annotated[
+        str,
+        typer.Argument(help="A folder; a JSON, JSONL, CSV, TSV, Parquet or text list; or tars."),
+    ],
+    out: Annotated[str, typer.Argument(help="The dataset's folder, or an s3:// or gs:// URL.")],
+    format: Annotated[Format | None, _option("How to read SOURCE. Detected if left out.")] = None,
+    data_root: Annotated[
+        Path | None, _option("Where a list's paths start. Default: the list's folder.")
+    ] = None,
+    path_column: Annotated[
+        str | None, _option("The column that names the file; '' for a list of text.")
+    ] = None,
+    text_column: Annotated[str | None, _option("The column that holds the caption.")] = None,
+    member: Annotated[
+        list[str] | None,
+        _option("Pack the file that a column names, too. Repeatable.", metavar="NAME=COLUMN"),
+    ] = None,
+    encoding: Annotated[str, _option("Of text files with no byte-order mark.")] = "utf-8",
+    shard_size: Annotated[str, _option("Bytes of input a shard.", metavar="SIZE")] = "500MB",
+    seed: Annotated[int, _option("Of the shuffle across shards.")] = 0,
+    sort_by: Annotated[
+        str, _option("The order inside a shard: index or user columns, or none.")
+    ] = ",".join(Packing.sort_by),
+    check: Annotated[bool, _option("Decode every file fully.", "--check")] = False,
+    strict: Annotated[bool, _option("Exit with 1 if any row is rejected.", "--strict")] = False,
+    append: Annotated[bool, _option("Add to the dataset in OUT.", "--append")] = False,
+    overwrite: Annotated[bool, _option("Replace the dataset in OUT.", "--overwrite")] = False,
+    transcode: Annotated[
+        bool, _option("Re-encode videos for cheap clips, and shrink photos.", "--transcode")
+    ] = False,
+    short_side: Annotated[
+        int | None, _option("With --transcode: shrink to this many pixels.")
+    ] = None,
+    fps: Annotated[float | None, _option("With --transcode: the highest frame rate.")] = None,
+    keyframe_interval: Annotated[
+        int | None, _option("With --transcode: frames from one keyframe to the next.")
+    ] = None,
+    quality: Annotated[int | None, _option("With --transcode: the encoder's quality.")] = None,
+    workers: Annotated[int | None, _option("Processes. Default: one a core.", min=1)] = None,
+    timeout: Annotated[
+        float | None,
+        _option(
+            f"Seconds for one row. Default: {_PROBE_SECONDS}; "
+            f"{_DECODE_SECONDS} with --check or --transcode."
+        ),
+    ] = None,
+    executor: Annotated[Executor, _option("Where shards are made.")] = Executor.LOCAL,
+    part: Annotated[
+        str | None, _option("Make only part I of N, counting from 0.", metavar="I/N")
+    ] = None,
+    finish: Annotated[bool, _option("Make the dataset after all parts.", "--finish")] = False,
+    storage_option: StorageOptions = None,
+) -> None:
+    """Pack images, videos, latents and captions into WebDataset shards with an index.
+
+    A run that was stopped continues when it is given again. Rows that cannot be used are listed,
+    with the reason, in OUT/rejected.jsonl.
+    """
+    started = time.monotonic()
+    with friendly_errors(), ExitStack() as stack:
+        storage = storage_options(storage_option)
+        members = {column: name for name, column in pairs(member, "--member NAME=COLUMN")}
+        reading = Reading(format, data_root, path_column, text_column, members, encoding, storage)
+        settings = _transcode_settings(
+            transcode,
+            short_side=short_side,
+            fps=fps,
+            keyframe_interval=keyframe_interval,
+            quality=quality,
+        )
+        order = tuple(
+            name.strip() for name in sort_by.split(",") if name.strip() not in ("", "none")
+        )
+        size = min(parse_size(shard_size, "--shard-size"), 2**60)
+        packing = Packing(size, seed, order, check, settings, encoding)
+        if timeout is None:
+            timeout = _DECODE_SECONDS if check or transcode else _PROBE_SECONDS
+        running = Running(timeout, _part(part), finish, append, overwrite)
+        pool = None
+        if executor == Executor.LOCAL:
+            pool = stack.enter_context(closing(Workers(workers or _cores())))
+
+        from shard_tools.pack import run
+        from shard_tools.pack.output import Output
+
+        output = Output(out, storage)
+        summary = run.pack(source, output, reading, packing, running, pool)
+        if summary is None:
+            return
+        shown = str(output.folder) if "://" in out else str(Path(out))
+        summary.show(shown, time.monotonic() - started, transcode)
+        if not summary.samples:
+            raise VstreamError("nothing was packed, as every row was rejected")
+        if strict and summary.rejected:
+            raise VstreamError("--strict allows no rejected row. The other rows are packed.")
+
+
+def _part(part: str | None) -> tuple[int, int] | None:
+    if part is None:
+        return None
+    match = re.fullmatch(r"(\d+)/(\d+)", part)
+    if not match or int(match[1]) >= int(match[2]):
+        raise ValueError(f"--part takes I/N with I from 0 to N-1, such as 0/8; got {part!r}")
+    return int(match[1]), int(match[2])
+
+
+def _transcode_settings(transcode: bool, **options: Any) -> dict[str, Any] | None:
+    given = {name: value for name, value in options.items() if value is not None}
+    if not transcode:
+        if given:
+            raise ValueError(f"--{next(iter(given)).replace('_', '-')} needs --transcode")
+        return None
+    from shard_tools.transcode import Settings
+
+    return asdict(Settings(**given))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def main() -> None:
+    keep_pandas_out()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    app()

@@ -1,0 +1,98 @@
+"""The making of one shard. It is the same on this machine, in a Slurm part and on Ray."""
+
+import shutil
+import signal
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shard_tools.pack.options import Packing
+from shard_tools.pack.workers import WorkerDied, Workers
+from vstream.write.folder import Folder
+
+Advance = Callable[[int], None]
+Rows = list[tuple[int, bytes]]
+
+# Rows are examined in chunks, so that all workers share even a dataset of one shard.
+_CHUNK_ROWS = 256
+_CHUNK_BYTES = 16_000_000
+_DECODED_CHUNK_BYTES = 1_000_000
+_MAX_SHARDS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Job:
+    rows: Rows  # each row's number and encoded form, in shuffled order
+    sizes: list[int]
+    packing: Packing
+    timeout: float
+    folder: Folder
+    stem: str  # the shard's name in the folder, less its extension
+    scratch: Path
+
+
+def run_job(job: Job, workers: Workers, advance: Advance) -> None:
+    spills = job.scratch / uuid.uuid4().hex
+    spills.mkdir(parents=True)
+
+    def start(rows: Rows) -> Future[bytes]:
+        spill = spills / str(rows[0][0])
+        return workers.submit("examine_rows", rows, job.packing, spill, job.timeout)
+
+    def alone(row: tuple[int, bytes], future: Future[bytes]) -> Any:
+        try:
+            return future.result()
+        except WorkerDied as death:
+            if death.status >= 0:
+                raise
+            reason = f"reading it crashed the worker ({death.cause})"
+            if death.status == -signal.SIGALRM:
+                reason = f"reading it took over {job.timeout:g} s; see --timeout"
+            return workers.submit("reject_row", *row, reason).result()
+
+    try:
+        examined = []
+        for rows, future in [(rows, start(rows)) for rows in _chunks(job)]:
+            try:
+                examined.append(future.result())
+            except WorkerDied:
+                # A second try, a row at a time, finds the culprit and forgives a chance death.
+                examined += [alone(*retry) for retry in [(row, start([row])) for row in rows]]
+            advance(len(rows))
+        workers.submit("write_shard", examined, job.folder, job.stem).result()
+    finally:
+        shutil.rmtree(spills, ignore_errors=True)
+
+
+def _chunks(job: Job) -> Iterator[Rows]:
+    decodes = job.packing.check or job.packing.transcode is not None
+    limit = _DECODED_CHUNK_BYTES if decodes else _CHUNK_BYTES
+    start = total = 0
+    for end, size in enumerate(job.sizes, 1):
+        total += size
+        if total >= limit or end - start >= _CHUNK_ROWS or end == len(job.sizes):
+            yield job.rows[start:end]
+            start, total = end, 0
+
+
+def run_locally(jobs: Iterable[Job], workers: Workers, advance: Advance) -> None:
+    at_once = min(workers.count + 1, _MAX_SHARDS_AT_ONCE)
+    running: set[Future[None]] = set()
+
+    def wait_until(left: int) -> None:
+        while len(running) > left:
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                running.remove(future)
+                future.result()
+
+    with ThreadPoolExecutor(at_once) as threads:
+        try:
+            for job in jobs:
+                running.add(threads.submit(run_job, job, workers, advance))
+                wait_until(at_once - 1)
+            wait_until(0)
+        finally:
+            workers.close()  # so that an error does not wait for the other shards

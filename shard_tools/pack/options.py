@@ -1,0 +1,83 @@
+"""The choices that a user makes, checked before any work starts."""
+
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+
+class Format(StrEnum):
+    JSON = "json"
+    CSV = "csv"
+    PARQUET = "parquet"
+    LINES = "lines"
+    FOLDER = "folder"
+    CLASSES = "classes"
+    PARALLEL = "parallel"
+    TAR = "tar"
+
+
+class Executor(StrEnum):
+    LOCAL = "local"
+    RAY = "ray"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to find the rows of a source."""
+
+    format: Format | None = None
+    data_root: Path | None = None
+    path_column: str | None = None  # "" says that the list names no files
+    text_column: str | None = None
+    members: Mapping[str, str] = field(default_factory=dict)  # column -> member name
+    encoding: str = "utf-8"
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding)
+        except LookupError:
+            raise ValueError(
+                f"--encoding must name an encoding, such as cp1252 or gbk; got {self.encoding!r}"
+            ) from None
+        if self.data_root and not self.data_root.is_dir():
+            raise ValueError(f"--data-root must be a folder; got {str(self.data_root)!r}")
+        for name in self.members.values():
+            if not (name.isidentifier() and name == name.lower() and not name.startswith("__")):
+                raise ValueError(
+                    f"--member takes NAME=COLUMN, with a lower-case word as NAME; got {name!r}"
+                )
+
+
+@dataclass(frozen=True)
+class Packing:
+    """With the rows, all that decides the bytes of a dataset."""
+
+    shard_size: int
+    seed: int = 0
+    sort_by: tuple[str, ...] = ("type", "aspect", "frames")
+    check: bool = False
+    transcode: dict[str, Any] | None = None  # the fields of `transcode.Settings`
+    encoding: str = "utf-8"  # of caption files
+
+
+@dataclass(frozen=True)
+class Running:
+    """How the work is done. None of this changes the result."""
+
+    timeout: float
+    part: tuple[int, int] | None = None
+    finish: bool = False
+    append: bool = False
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if self.append and self.overwrite:
+            raise ValueError("--append and --overwrite exclude each other; pass one")
+        if self.part and self.finish:
+            raise ValueError("--finish is a step of its own; run it without --part")
+        if not 0 < self.timeout < 1e9:
+            raise ValueError(f"--timeout must be a number of seconds above 0; got {self.timeout}")

@@ -1,0 +1,78 @@
+"""One row of input, in the form that every source gives."""
+
+import json
+import os
+import stat
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+from vstream.errors import SampleError
+from vstream.format.members import IMAGE_EXTENSIONS, TENSOR_EXTENSIONS, VIDEO_EXTENSIONS
+from vstream.write.columns import MAX_NESTING
+from vstream.write.sample import check_member
+
+MEDIA_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS | {"jfif", "jpe", "3gp", "m2ts"}
+MAIN_EXTENSIONS = MEDIA_EXTENSIONS | TENSOR_EXTENSIONS
+PICKLE_EXTENSIONS = frozenset(["pickle", "pkl", "pyd"])
+# The columns that hold a caption, in a list or in a sample's own JSON file.
+TEXT_COLUMNS = ("text", "caption", "prompt")
+
+
+def suffix_of(path: str) -> str:
+    """The extension in lower case, or "" if the name has nothing that looks like one."""
+    head, _, suffix = path.rpartition(".")
+    return suffix.lower() if head and suffix.isalnum() and suffix.isascii() else ""
+
+
+class File(NamedTuple):
+    """Bytes on disk, and the member that they are meant to become."""
+
+    member: str  # "mp4", "control.mp4"; the content may correct the extension
+    path: str
+    offset: int
+    size: int
+    modified: int  # nanoseconds; 0 for a file of our own
+
+    @classmethod
+    def at(cls, path: str, member: str) -> Self:
+        try:
+            status = os.stat(path)  # noqa: PTH116 - a Path for each of millions of files is slow
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise SampleError(f"cannot read {path}: {cause}") from error
+        if not stat.S_ISREG(status.st_mode):
+            raise SampleError(f"{path} is not a regular file")
+        check_member(member, status.st_size)
+        return cls(member, path, 0, status.st_size, status.st_mtime_ns)
+
+    def read(self) -> bytes | None:
+        """The bytes, or None if the file is no longer the one that was listed."""
+        with open(self.path, "rb", buffering=0) as file:  # noqa: PTH123
+            file.seek(self.offset)
+            data = file.read(self.size)
+            while len(data) < self.size and (more := file.read(self.size - len(data))):
+                data += more
+            same = not self.modified or os.fstat(file.fileno()).st_mtime_ns == self.modified
+        return data if same and len(data) == self.size else None
+
+
+class Row(NamedTuple):
+    where: str  # for a person: "metadata.csv, line 12"
+    source_path: str = ""
+    text: str | None = None  # None: look for a caption among the files
+    columns: dict[str, Any] | None = None
+    files: Sequence[File] = ()
+    has_main: bool = True  # the first file is the main one
+    problem: str = ""  # why the row is rejected before it is examined
+
+    def encode(self) -> bytes:
+        try:
+            return json.dumps(self, check_circular=False).encode()
+        except RecursionError:
+            problem = f"values are nested deeper than the limit of {MAX_NESTING} levels"
+            return Row(self.where, self.source_path, problem=problem).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        where, source_path, text, columns, files, *rest = json.loads(data.decode())
+        return cls(where, source_path, text, columns, [File(*file) for file in files], *rest)

@@ -1,0 +1,95 @@
+"""Parquet files: lists of files, or tensors in `X_bytes`, `X_shape` and `X_dtype` columns."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shard_tools.pack.options import Reading
+from shard_tools.pack.rows import Row
+from shard_tools.pack.sources.json_lists import Records
+from shard_tools.pack.sources.lists import ListReader
+from shard_tools.pack.sources.staging import Stage, staged, version_of
+from vstream.errors import FormatError, SampleError
+from vstream.write.sample import TENSORS, check_member
+from vstream.write.tensors import RawTensor, to_safetensors
+
+_PARTS = ("_bytes", "_shape", "_dtype")
+
+
+def parquet_rows(path: Path, reading: Reading, scratch: Path) -> Iterator[Row]:
+    try:
+        file = pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+        names = file.schema_arrow.names
+    except (pa.ArrowException, OSError) as error:
+        raise FormatError(f"{path} is not a Parquet file: {error}") from error
+    stems = [name.removesuffix("_bytes") for name in names if name.endswith("_bytes")]
+    tensors = [stem for stem in stems if all(stem + part in names for part in _PARTS)]
+    reader = ListReader(path, reading)
+
+    def unpack(stage: Stage) -> Iterator[Row]:
+        for place, cells in _records(path, file, batch_rows=8):
+            assert isinstance(cells, dict)
+            where, name = f"{path.name}, {place}", str(cells.get("file_name") or "")
+            try:
+                data = _take_tensors(cells, tensors)
+                text = reader.caption(place, cells)
+                yield Row(where, name, text, _plain(cells), [stage.add(TENSORS, io.BytesIO(data))])
+            except SampleError as error:
+                yield Row(where, name, problem=str(error))
+
+    if tensors:
+        return staged(scratch, f"{version_of(path)} {reading.text_column}", unpack)
+    return reader.rows(_checked(_records(path, file, batch_rows=1024)))
+
+
+def _records(path: Path, file: pq.ParquetFile, batch_rows: int) -> Records:
+    try:
+        batches = file.iter_batches(batch_rows, use_threads=False)
+        for number, cells in enumerate(row for batch in batches for row in batch.to_pylist()):
+            yield f"row {number}", cells
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise FormatError(f"cannot read {path}: {error}") from error
+
+
+def _checked(records: Records) -> Records:
+    for place, cells in records:
+        try:
+            yield place, _plain(cells)
+        except SampleError as error:
+            yield place, error
+
+
+def _take_tensors(cells: dict[str, Any], names: list[str]) -> bytes:
+    tensors = {}
+    for name in sorted(names, key=lambda name: name != "vae_latent"):
+        data, shape, dtype = (cells.pop(name + part) for part in _PARTS)
+        if data or (shape and dtype):
+            if not isinstance(data or b"", bytes) or not isinstance(shape or [], list):
+                raise SampleError(f"{name}_bytes must be binary, and {name}_shape a list")
+            try:
+                dtype = str(dtype).removeprefix("torch.")
+                tensors[name] = RawTensor(dtype, tuple(shape or ()), data or b"")
+            except SampleError as error:
+                raise SampleError(f"{name}: {error}") from error
+    if not tensors:
+        raise SampleError("the row holds no tensor")
+    packed = to_safetensors(tensors)
+    check_member(TENSORS, len(packed))
+    return packed
+
+
+def _plain(value: Any) -> Any:
+    """Arrow's values in JSON's types: decimals as numbers, and dates and times as text."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        raise SampleError("a column holds raw bytes; save them as files and list the paths")
+    return float(value) if hasattr(value, "__float__") else str(value)

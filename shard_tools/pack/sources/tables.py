@@ -1,0 +1,185 @@
+"""CSV and TSV files. A first pass finds each column's type, and a second gives the rows."""
+
+import csv
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from shard_tools.pack.rows import MAIN_EXTENSIONS, suffix_of
+from shard_tools.pack.sources.json_lists import Records
+from shard_tools.pack.text import MAX_ROW_CHARACTERS, read_lines, too_long
+from shard_tools.terminal import warn
+from vstream.errors import FormatError, SampleError
+
+_HEADER_LINES = 30
+_MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "-"])
+# A leading zero marks an identifier, such as 007, and so do more digits than a number holds.
+_WHOLE = r"[-+]?(?:0|[1-9][0-9]{0,17})"
+_EXPONENT = r"(?:[eE][-+]?[0-9]{1,3})?"
+_KINDS: dict[str, tuple[re.Pattern[str], Callable[[str], Any]]] = {
+    "whole": (re.compile(_WHOLE), int),
+    "point": (re.compile(rf"(?:{_WHOLE}(?:\.[0-9]*)?|[-+]?\.[0-9]+){_EXPONENT}"), float),
+    "comma": (
+        re.compile(rf"{_WHOLE}(?:,[0-9]+)?{_EXPONENT}"),
+        lambda cell: float(cell.replace(",", ".")),
+    ),
+    "truth": (re.compile("true|false", re.IGNORECASE), lambda cell: cell.lower() == "true"),
+}
+_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+_NUMBER_LIKE = re.compile(r"[-+\u2212($€£]*(?!0[0-9])[0-9][0-9.,'\s]*[%)$€£-]?")
+
+
+def column_name(header: str) -> str:
+    """`File Path` and ` FILE_PATH` are both `file_path`."""
+    return "_".join(header.lower().split())
+
+
+@dataclass
+class _Layout:
+    delimiter: str
+    header_end: int  # the line on which the header ends
+    header: list[str]
+    quotes: bool = True
+
+
+class _Column:
+    """Narrows down the kinds that every cell of a column fits."""
+
+    def __init__(self) -> None:
+        self.kinds = list(_KINDS)
+        self.cells = self.number_like = 0
+        self.has_plain_comma = False
+        self.odd: tuple[int, str] | None = None
+
+    def observe(self, line: int, cell: str) -> None:
+        if cell.lower() in _MISSING:
+            return
+        self.cells += 1
+        self.kinds = [kind for kind in self.kinds if _KINDS[kind][0].fullmatch(cell)]
+        self.number_like += bool(self.kinds or _NUMBER_LIKE.fullmatch(cell))
+        if self.kinds == ["comma"] and "," in cell and not _GROUPED.fullmatch(cell):
+            self.has_plain_comma = True
+        elif self.odd is None and ((self.kinds == ["comma"] and "," in cell) or not self.kinds):
+            self.odd = line, cell
+
+    def parser(self, delimiter: str) -> Callable[[str], Any] | None:
+        # With no other sign of decimal commas, 1,234 may be a thousand and more.
+        unsure = self.kinds == ["comma"] and not self.has_plain_comma and delimiter != ";"
+        return _KINDS[self.kinds[0]][1] if self.kinds and self.cells and not unsure else None
+
+
+def read_table(path: Path, encoding: str, known: Collection[str]) -> Records:
+    """`known` are the names that mark the header. Their cells stay text."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    layout = _find_header(path, encoding, known)
+    names = [name or f"column_{number}" for number, name in enumerate(layout.header, 1)]
+    if twice := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
+        raise FormatError(
+            f"{path}, line {layout.header_end}: two columns are named {twice[0]!r}. Rename one."
+        )
+    try:
+        columns = _survey(path, encoding, layout, known)
+    except _BadQuotes:
+        if layout.delimiter != "\t":
+            raise
+        layout.quotes = False  # most programs write TSV with quotes as ordinary characters
+        columns = _survey(path, encoding, layout, known)
+    parsers = {number: column.parser(layout.delimiter) for number, column in columns.items()}
+    for number, column in columns.items():
+        if column.odd and not parsers[number] and 2 * column.number_like > column.cells:
+            warn(
+                f"{path}, line {column.odd[0]}: the column {names[number]!r} is kept as text, as "
+                f"{column.odd[1]!r:.60} is not clearly a number. Write numbers as 1234.5."
+            )
+    used = [
+        (number, name, parsers.get(number))
+        for number, name in enumerate(names)
+        if layout.header[number] or columns[number].cells
+    ]
+    for line, cells in _rows(path, encoding, layout):
+        if len(cells) > len(names):
+            cause = f"the row has {len(cells)} cells and the header {len(names)}"
+            yield (
+                f"line {line}",
+                SampleError(f"{cause}; quote text that holds {layout.delimiter!r}"),
+            )
+        else:
+            yield f"line {line}", {name: _value(cells[at], parse) for at, name, parse in used}
+
+
+def _value(cell: str, parse: Callable[[str], Any] | None) -> Any:
+    if parse is None:
+        return cell or None
+    return None if cell.lower() in _MISSING else parse(cell)
+
+
+def _survey(
+    path: Path, encoding: str, layout: _Layout, known: Collection[str]
+) -> dict[int, _Column]:
+    columns = {at: _Column() for at, name in enumerate(layout.header) if name not in known}
+    for line, cells in _rows(path, encoding, layout):
+        if len(cells) == len(layout.header):
+            for at, column in columns.items():
+                column.observe(line, cells[at])
+    return columns
+
+
+def _find_header(path: Path, encoding: str, known: Collection[str]) -> _Layout:
+    """The row, under any delimiter, with the most known names. A title may stand above it."""
+    lines = list(islice(read_lines(path, encoding), _HEADER_LINES))
+    best, layout = (0, 0), None
+    for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        with suppress(csv.Error):
+            for cells in reader:
+                names = [column_name(cell) for cell in cells]
+                if any(suffix_of(name) in MAIN_EXTENSIONS for name in names):
+                    continue
+                score = sum(name in known for name in names), sum(map(bool, names))
+                if score[0] and score > best:
+                    best, layout = score, _Layout(delimiter, reader.line_num, names)
+    if layout is None:
+        first = next((line.strip() for line in lines if line.strip()), "")
+        raise FormatError(
+            f"{path}: found no header with a known column; the first line is {first!r:.200}. "
+            "Name the columns file_path and text, or pass --path-column and --text-column."
+        )
+    return layout
+
+
+class _BadQuotes(FormatError):
+    pass
+
+
+def _rows(path: Path, encoding: str, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
+    """Each row's first line and its cells, padded to the header's width."""
+    reader = csv.reader(
+        islice(read_lines(path, encoding), layout.header_end, None),
+        delimiter=layout.delimiter,
+        quoting=csv.QUOTE_MINIMAL if layout.quotes else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    width, line = len(layout.header), layout.header_end + 1
+    try:
+        for raw in reader:
+            cells = [cell.strip() for cell in raw] + [""] * (width - len(raw))
+            while len(cells) > width and not cells[-1]:
+                cells.pop()
+            repeats_header = column_name(cells[0]) == layout.header[0] and (
+                width > 1 and list(map(column_name, cells)) == layout.header
+            )
+            if any(cells) and not repeats_header:
+                yield line, cells
+            line = layout.header_end + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_long(path, line) from None
+        raise _BadQuotes(
+            f"{path}, line {line}: a quoted cell does not end at its closing quote ({error}). "
+            'Inside a quoted cell, write a quote as "".'
+        ) from None

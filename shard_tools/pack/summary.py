@@ -1,0 +1,68 @@
+"""What a run did, for the terminal."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from shard_tools.terminal import count, printable, say, warn
+from vstream.units import format_size
+
+REJECTED_NAME = "rejected.jsonl"
+_EXAMPLES = 5
+_NOUNS = {"image": "image", "video": "video", "tensor": "tensor sample", "text": "text sample"}
+_REMARKS = {
+    "no caption": "{} had no caption and got empty text. --text-column names a list's captions.",
+    "hdr": "{} in HDR, flagged in the index. --transcode tone-maps them to SDR.",
+    "other type": "{} had a `type` that the content contradicts. The content decided.",
+    "short extra": "{} had an extra video with fewer frames than the main one.",
+    "unsorted": "{} lacked a column that --sort-by names, and went last.",
+}
+
+
+@dataclass
+class Summary:
+    samples: int = 0
+    shards: int = 0
+    size: int = 0
+    rejected: int = 0
+    examples: list[dict[str, Any]] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
+    psnr_sum: float = 0.0
+    psnr_count: int = 0
+    psnr_least: float | None = None
+
+    def add(self, samples: int, size: int, notes: dict[str, Any]) -> None:
+        """Take in one shard's receipt."""
+        self.samples += samples
+        self.shards += bool(samples)
+        self.size += size if samples else 0
+        self.rejected += len(notes["rejected"])
+        examples = sorted([*self.examples, *notes["rejected"]], key=lambda example: example["row"])
+        self.examples = examples[:_EXAMPLES]
+        self.counts = dict(Counter(self.counts) + Counter(notes["counts"]))
+        for psnr in notes["psnrs"]:
+            self.psnr_sum += psnr
+            self.psnr_count += 1
+            self.psnr_least = psnr if self.psnr_least is None else min(psnr, self.psnr_least)
+
+    def show(self, out: str, seconds: float, transcoded: bool) -> None:
+        if self.samples:
+            kinds = [count(self.counts[k], noun) for k, noun in _NOUNS.items() if k in self.counts]
+            shards = f"{count(self.shards, 'shard')} ({format_size(self.size)})"
+            say(f"Packed {', '.join(kinds)} into {shards} in {out}, in {seconds:.1f} s.", "green")
+        if self.samples and transcoded:
+            before = format_size(self.counts.get("input bytes", 0))
+            quality = "Nothing lost quality."
+            if self.psnr_count:
+                mean = self.psnr_sum / self.psnr_count
+                quality = f"PSNR: mean {mean:.1f} dB, lowest {self.psnr_least:.1f} dB."
+            say(f"Transcoded {before} to {format_size(self.size)}. {quality}")
+        for remark, message in _REMARKS.items():
+            if remark in self.counts:
+                warn(message.format(count(self.counts[remark], "sample")))
+        if self.rejected:
+            say(f"Rejected {count(self.rejected, 'row')}:", "red")
+            for example in self.examples:
+                say(f"  {printable(example['where'], 200)}: {printable(example['reason'], 500)}")
+            if self.samples or self.rejected > _EXAMPLES:
+                say(f"  All reasons are in {out}/{REJECTED_NAME}.")
