@@ -1,6 +1,7 @@
 """Decode video with NVDEC, into tensors that never leave the GPU."""
 
 import logging
+import os
 import threading
 from collections.abc import Sequence
 from types import ModuleType
@@ -35,7 +36,7 @@ class CudaDecoder:
                 f'decoder="cuda" needs the NVIDIA GPU "{device}", but PyTorch {torch.__version__} '
                 f'finds {count or "none"}. Use decoder="pyav" to decode on the CPU.'
             )
-        self._nvc = import_extra("PyNvVideoCodec", "cuda", 'decoder="cuda"')
+        self._nvc = _import_quietly()
         # New threads start on GPU 0, so "the current one" must be settled here.
         index = torch.cuda.current_device() if device.index is None else device.index
         self.device = torch.device("cuda", index)
@@ -108,3 +109,14 @@ class _Worker:
     def close(self) -> None:
         with self._lock:
             self._sessions.clear()
+
+
+def _import_quietly() -> ModuleType:
+    """PyNvVideoCodec prints a line for each session, unless it finds a level set as it loads."""
+    unset = "LOGGER_LEVEL" not in os.environ
+    os.environ.setdefault("LOGGER_LEVEL", "WARN")
+    try:
+        return import_extra("PyNvVideoCodec", "cuda", 'decoder="cuda"')
+    finally:
+        if unset:
+            del os.environ["LOGGER_LEVEL"]

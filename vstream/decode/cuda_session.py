@@ -20,7 +20,7 @@ class Session:
         self._nvc = nvc
         self._format = format
         self._capacity = max(_ROOMY_SIDE, *format.size)
-        self._started = False
+        self._device = stream.device
         self._decoder = nvc.CreateDecoder(
             gpuid=stream.device.index,
             codec=getattr(nvc.cudaVideoCodec, format.codec.upper()),
@@ -42,16 +42,15 @@ class Session:
         height, width = format.size
         samples = height * width * 3 // (2 if format.subsampled else 1)
         sample_bytes = 1 if format.depth == 8 else 2
+        # This may free the last clip's surfaces, so it must come while the stream has none to read.
+        self._decoder.setReconfigParams(width, height)
         for feed in feeds:
-            if self._started:
-                self._decoder.setReconfigParams(width, height)
-            self._started = True
             for address in self._decode(feed):
                 decoder = self._decoder
                 found = decoder.GetHeight(), decoder.GetWidth(), decoder.GetFrameSize()
                 if found != (height, width, samples * sample_bytes):
                     raise Unsupported("NVDEC gives another size or layout than the stream declares")
-                yield _view(address, samples, sample_bytes)
+                yield _view(address, samples, sample_bytes, self._device)
 
     def _decode(self, feed: Feed) -> Iterator[int]:
         wanted = feed.wanted[::-1]
@@ -74,7 +73,7 @@ class Session:
             raise Unsupported("NVDEC left out a frame")
 
 
-def _view(address: int, samples: int, sample_bytes: int) -> torch.Tensor:
+def _view(address: int, samples: int, sample_bytes: int, device: torch.device) -> torch.Tensor:
     """Wrap device memory. DLPack would order streams at every frame; there is only one here."""
     interface = {
         "data": (address, False),
@@ -82,4 +81,4 @@ def _view(address: int, samples: int, sample_bytes: int) -> torch.Tensor:
         "typestr": "|u1" if sample_bytes == 1 else "<u2",
         "version": 2,
     }
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
