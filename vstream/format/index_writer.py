@@ -24,6 +24,7 @@ class IndexWriter:
             schema,
             compression="zstd",
             write_statistics=False,
+            write_page_checksum=True,
             use_dictionary=["shard", "type", "main", "codec", "members.list.element.name"],
         )
         self._waiting = schema.empty_table()

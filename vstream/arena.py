@@ -1,0 +1,124 @@
+"""Reusable memory that worker processes share with the trainer.
+
+It lives in an anonymous file, so it does not depend on the size of /dev/shm and nothing is left
+behind, however the process ends.
+"""
+
+import mmap
+import os
+import tempfile
+import threading
+import weakref
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+ByteArray = NDArray[np.uint8]
+
+_PAGE = mmap.ALLOCATIONGRANULARITY
+_MIN_SEGMENT = 64 << 20
+
+
+class Block(NamedTuple):
+    """Memory that goes back to its arena once `array` and every view of it are gone."""
+
+    array: ByteArray
+    file: int  # the arena's descriptor, in the process that owns it
+    offset: int  # in that file
+
+    def part(self, start: int, size: int) -> "Block":
+        return Block(self.array[start : start + size], self.file, self.offset + start)
+
+
+class _Segment(NamedTuple):
+    memory: mmap.mmap
+    offset: int
+    free: list[tuple[int, int]]  # (start, stop), sorted
+
+
+class Arena:
+    """`on_growth` is shown each new stretch of memory, so that it can be pinned."""
+
+    def __init__(self, on_growth: Callable[[ByteArray], None] | None = None) -> None:
+        self.file = _anonymous_file()
+        weakref.finalize(self, os.close, self.file)
+        self._on_growth, self._lock, self._size = on_growth, threading.Lock(), 0
+        self._segments: list[_Segment] = []
+        # A finaliser can run anywhere, even inside `allocate`, so it only leaves a note here.
+        self._returned: deque[tuple[_Segment, int, int]] = deque()
+
+    def allocate(self, size: int) -> Block:
+        rounded = max(1, -(-size // _PAGE)) * _PAGE
+        with self._lock:
+            self._collect()
+            segment, start = self._first_fit(rounded)
+        array = np.frombuffer(segment.memory, np.uint8, size, start)
+        weakref.finalize(array, self._returned.append, (segment, start, start + rounded))
+        return Block(array, self.file, segment.offset + start)
+
+    def trim(self) -> None:
+        """Give the system all that is not in use, since one kept batch keeps the whole file."""
+        with self._lock:
+            self._collect()
+            for segment in self._segments if hasattr(mmap, "MADV_REMOVE") else ():
+                for start, stop in segment.free:
+                    try:
+                        segment.memory.madvise(mmap.MADV_REMOVE, start, stop - start)
+                    except OSError:  # some sandboxes lack it; the memory then goes with the file
+                        return
+
+    def _first_fit(self, size: int) -> tuple[_Segment, int]:
+        for segment in self._segments:
+            for number, (start, stop) in enumerate(segment.free):
+                if stop - start >= size:
+                    segment.free[number : number + 1] = [(start + size, stop)] * (
+                        stop - start > size
+                    )
+                    return segment, start
+        self._grow(size * max(1, max(_MIN_SEGMENT, self._size // 4) // size))
+        return self._first_fit(size)
+
+    def _grow(self, size: int) -> None:
+        os.ftruncate(self.file, self._size + size)
+        memory = mmap.mmap(self.file, size, offset=self._size)
+        if self._on_growth:
+            self._on_growth(np.frombuffer(memory, np.uint8))
+        self._segments.append(_Segment(memory, self._size, [(0, size)]))
+        self._size += size
+
+    def _collect(self) -> None:
+        while self._returned:
+            segment, start, stop = self._returned.popleft()
+            free = segment.free
+            place = bisect_left(free, (start, stop))
+            if place < len(free) and free[place][0] == stop:
+                stop = free.pop(place)[1]
+            if place and free[place - 1][1] == start:
+                place -= 1
+                start = free.pop(place)[0]
+            free.insert(place, (start, stop))
+
+
+class ArenaView:
+    """Another process's way into an arena, given a copy of its descriptor."""
+
+    def __init__(self, file: int) -> None:
+        self._file, self._size = file, 0
+        self._memory: mmap.mmap | bytes = b""
+
+    def array(self, offset: int, size: int) -> ByteArray:
+        if offset + size > self._size:
+            self._size = os.fstat(self._file).st_size
+            self._memory = mmap.mmap(self._file, self._size)
+        return np.frombuffer(self._memory, np.uint8, size, offset)
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("vstream")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -1,0 +1,51 @@
+"""The default ways to join samples."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from vstream.batch.memory import Memory
+
+# The user's columns stay one dict a sample, as they need not have the same keys or types.
+_UNMERGED = "meta"
+_NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
+
+
+def collate(values: Sequence[Any], memory: Memory) -> Any:
+    """Equal shapes stack, numbers become a tensor, and ragged or missing values give lists."""
+    kinds, first = set(map(type, values)), values[0]
+    if kinds == {int, float}:
+        return torch.tensor(values, dtype=torch.float64)
+    if len(kinds) > 1:
+        return list(values)
+    if type(first) in _NUMBERS:
+        try:
+            return torch.from_numpy(np.array(values, _NUMBERS[type(first)]))
+        except OverflowError:
+            return list(values)
+    if isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc":
+        values = [torch.from_numpy(np.require(value, requirements=["C", "W"])) for value in values]
+        first = values[0]
+    if isinstance(first, torch.Tensor):
+        alike = len({(value.shape, value.dtype, value.device) for value in values}) == 1
+        return memory.stack(values) if alike else list(values)
+    if isinstance(first, Mapping):
+        columns = _columns(values)
+        return {k: v if k == _UNMERGED else collate(v, memory) for k, v in columns.items()}
+    if type(first) is tuple and len({len(value) for value in values}) == 1:
+        return tuple(collate(column, memory) for column in zip(*values, strict=True))
+    return list(values)
+
+
+def join_pack(samples: Sequence[Mapping[str, Any]], lengths: Sequence[int]) -> dict[str, Any]:
+    """A list for each key, with the planned token counts and their running sum."""
+    running = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32)
+    return _columns(samples) | {"seq_lens": running.diff(), "cu_seqlens": running}
+
+
+def _columns(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    keys = dict.fromkeys(chain.from_iterable(samples))
+    return {key: [sample.get(key) for sample in samples] for key in keys}

@@ -1,0 +1,65 @@
+"""Makes the video decoder that `.decode(decoder=...)` names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from vstream.decode.geometry import Geometry
+from vstream.decode.interface import Bytes, Pixels, VideoDecoder
+from vstream.decode.pyav import PyAVDecoder
+from vstream.errors import SampleError
+from vstream.tally import Tally
+
+DECODERS = ("pyav", "decord", "cuda")
+
+
+def cpu_decoder(choice: str | VideoDecoder) -> VideoDecoder:
+    """For `"cuda"`, the one that takes what the GPU cannot."""
+    if choice == "decord":
+        from vstream.decode.decord import DecordDecoder
+
+        return DecordDecoder()
+    return PyAVDecoder() if isinstance(choice, str) else _UserDecoder(choice)
+
+
+class GpuDecoder:
+    """NVDEC, with a count of the files that it leaves to the CPU."""
+
+    def __init__(self, device: torch.device, tally: Tally) -> None:
+        from vstream.decode.cuda import CudaDecoder
+
+        self._decoder, self._tally = CudaDecoder(device), tally
+        index = torch.cuda.current_device() if device.index is None else device.index
+        self.device = torch.device("cuda", index)
+
+    def decode(self, data: Bytes, frames: Sequence[int], geometry: Geometry) -> torch.Tensor | None:
+        pixels = self._decoder.decode(data, frames, geometry)
+        if pixels is None:
+            self._tally.add(cuda_fallbacks=1)
+        return pixels
+
+    def close(self) -> None:
+        self._decoder.close()
+
+
+class DecoderBug(RuntimeError):
+    """A decoder that the user supplied raised something other than `SampleError`."""
+
+
+@dataclass(frozen=True)
+class _UserDecoder:
+    """Keeps the bugs of a user's decoder from being taken for bad samples."""
+
+    decoder: VideoDecoder
+
+    def decode(self, data: Bytes, frames: Sequence[int], geometry: Geometry, out: Pixels) -> None:
+        try:
+            self.decoder.decode(data, frames, geometry, out)
+        except SampleError:
+            raise
+        except Exception as error:
+            raise DecoderBug(
+                f"{type(self.decoder).__name__} raised {type(error).__name__}: {error}. "
+                "To have a sample replaced, a decoder raises vstream.SampleError."
+            ) from error

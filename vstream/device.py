@@ -1,0 +1,133 @@
+"""The last step: onto the device, and from bytes to the numbers that a model takes."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from vstream.arena import ByteArray
+from vstream.batch.memory import LARGE_BYTES, address
+from vstream.tree import map_named_tensors, map_tensors
+
+logger = logging.getLogger("vstream")
+
+
+def is_pixels(name: str, tensor: torch.Tensor) -> bool:
+    """Keys ending in `pixel_values`, and other uint8 `[..., T, 3, H, W]` unless named a mask."""
+    if name.endswith("pixel_values"):
+        return True
+    shaped = tensor.ndim >= 4 and tensor.shape[-3] == 3
+    return tensor.dtype == torch.uint8 and shaped and "mask" not in name
+
+
+def to_unit_range(pixels: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """0..255 to -1..1, rounded once: the sum is made in float32 and only then narrowed."""
+    scaled = pixels.to(torch.promote_types(dtype, torch.float32))
+    return scaled.sub_(127.5).div_(127.5).to(dtype)
+
+
+class Shipment(NamedTuple):
+    batch: Any
+    arrived: torch.cuda.Event | None = None
+
+
+class Courier:
+    """On a GPU, copies and converts on a stream of its own, beside the training step."""
+
+    def __init__(
+        self,
+        device: torch.device | None,
+        dtype: torch.dtype | None,
+        steps: Sequence[Callable[[Any], Any]],
+    ) -> None:
+        self._stream = None
+        if device and device.type == "cuda":
+            self._stream = torch.cuda.Stream(device)
+            device = self._stream.device
+        self.device, self._dtype, self._steps = device, dtype, steps
+        self._in_flight: list[tuple[torch.cuda.Event, Any]] = []
+        self._pinned: list[ByteArray] = []
+        self._can_pin = self._stream is not None
+
+    @property
+    def overlaps(self) -> bool:
+        return self._stream is not None
+
+    def send(self, batch: Any) -> Shipment:
+        if self._stream is None:
+            if self.device:
+                batch = map_tensors(batch, lambda tensor: tensor.to(self.device))
+            return Shipment(self._finish(batch))
+        # The source stays alive until its copy is done, or a worker would write over it.
+        self._in_flight = [pair for pair in self._in_flight if not pair[0].query()]
+        trainers = torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(self._stream):
+            moved = map_tensors(batch, lambda tensor: self._copy(tensor, trainers))
+            copied = self._stream.record_event()
+            shipment = Shipment(self._finish(moved), self._stream.record_event())
+        self._in_flight.append((copied, batch))
+        return shipment
+
+    def receive(self, shipment: Shipment) -> Any:
+        if shipment.arrived is None:
+            return shipment.batch
+        torch.cuda.current_stream(self.device).wait_event(shipment.arrived)
+        return map_tensors(shipment.batch, claim)
+
+    def pin(self, memory: ByteArray) -> None:
+        """Page-lock memory that batches are decoded into, so the GPU copies straight from it."""
+        if not self._can_pin:
+            return
+        with torch.cuda.device(self.device):
+            portable = 1
+            error = torch.cuda.cudart().cudaHostRegister(address(memory), len(memory), portable)
+        if int(error):
+            self._can_pin = False
+            logger.warning(
+                "vstream cannot pin memory (%s), so copies to the GPU are slower.", error
+            )
+        else:
+            self._pinned.append(memory)
+
+    def close(self) -> None:
+        self._can_pin = False
+        if self._stream:
+            self._stream.synchronize()
+        self._in_flight.clear()
+        while self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(address(self._pinned.pop()))
+
+    def _copy(self, tensor: torch.Tensor, trainers: torch.cuda.Stream) -> torch.Tensor:
+        assert self._stream is not None
+        if tensor.is_cuda:  # decoded on the GPU, then stacked or mapped on the trainer's stream
+            self._stream.wait_stream(trainers)
+            tensor.record_stream(self._stream)
+        elif tensor.nbytes < LARGE_BYTES:  # from pageable memory it would wait for the large ones
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)
+
+    def _finish(self, batch: Any) -> Any:
+        for step in self._steps:
+            batch = step(batch)
+        return map_named_tensors(batch, self._convert) if self._dtype else batch
+
+    def _convert(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+        assert self._dtype is not None
+        if not is_pixels(name, tensor):
+            return tensor
+        if tensor.dtype == torch.uint8:
+            return to_unit_range(tensor, self._dtype)
+        return tensor.to(self._dtype)
+
+
+def claim(tensor: torch.Tensor) -> torch.Tensor:
+    """Keep the stream that made a tensor from reusing its memory while this one still reads it."""
+    if tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+    return tensor
+
+
+def pinned(batch: Any) -> Any:
+    """A copy in torch's own pinned memory, which knows when a user's copy from it is done."""
+    return map_tensors(batch, lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)

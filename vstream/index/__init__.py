@@ -1,0 +1,1 @@
+"""Finds datasets and answers questions from their Parquet indexes."""

@@ -1,0 +1,89 @@
+"""Checks the arguments of `Dataset`'s methods, and the order in which they are called."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+
+from vstream import checks
+from vstream.plan.buckets import DEFAULT_RATIOS, Bucket, shapes_of_area
+
+_ORDER = ".filter, .holdout, .subset, .shuffle, .bucket; .decode; .map; .pack; .batch; .on_device"
+_STAGES = {"decode": 1, "map": 2, "pack": 3, "batch": 4, "on_device": 5}
+_ONCE = frozenset(["shuffle", "bucket", "decode", "pack", "batch", "split"])
+
+
+def check_order(calls: Sequence[str], name: str) -> None:
+    if name in _ONCE and name in calls:
+        raise ValueError(
+            f".{name} was already called on this dataset; give all its options at once"
+        )
+    if name == "split":
+        return
+    # `.map` also follows `.pack` and `.batch`, where it sees packs and batches.
+    stage = _STAGES["batch"] if name == "map" else _STAGES.get(name, 0)
+    for earlier in calls:
+        if _STAGES.get(earlier, 0) > stage:
+            raise ValueError(f".{name} must come before .{earlier}. The order is: {_ORDER}")
+
+
+def member_names(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
+    names = (value,) if isinstance(value, str) else tuple(value)
+    if not all(isinstance(item, str) for item in names):
+        raise TypeError(f"{name} must be member names, such as ['control']; got {value!r}")
+    return names
+
+
+def given_table(table: Iterable[Bucket], **others: object) -> tuple[Bucket, ...]:
+    if given := [name for name, value in others.items() if value is not None]:
+        raise ValueError(f"table already fixes the shapes, so leave out {', '.join(given)}")
+    buckets = tuple(table) if isinstance(table, Iterable) else ()
+    if not buckets or not all(
+        isinstance(b, Bucket) and b.frames and b.height and b.width for b in buckets
+    ):
+        raise ValueError(
+            f"table must list vstream.Bucket(frames, height, width), all above 0; got {table!r}"
+        )
+    return buckets
+
+
+def build_table(
+    size: int | None,
+    image_size: int | None,
+    ratios: Iterable[float | str] | None,
+    multiple: int,
+    shape: Sequence[int] | None,
+    frames: int | Iterable[int] | None,
+) -> tuple[Bucket, ...]:
+    sized = size is not None or image_size is not None
+    if shape is not None and (sized or ratios is not None):
+        raise ValueError("give either shape, or size, image_size and ratios")
+    if ratios is not None and not sized:
+        raise ValueError("ratios needs size, such as size=512")
+    checks.whole("multiple", multiple)
+    ratios = (
+        DEFAULT_RATIOS if ratios is None else [ratios] if isinstance(ratios, str) else list(ratios)
+    )
+
+    def shapes(name: str, side: int | None) -> Sequence[Sequence[int]]:
+        if shape is not None:
+            return [checks.wholes("shape", shape, 2)]
+        return (
+            [(0, 0)] if side is None else shapes_of_area(checks.whole(name, side), ratios, multiple)
+        )
+
+    counts = [] if frames is None else frames if isinstance(frames, Iterable) else [frames]
+    lengths = sorted({checks.whole("frames", count) for count in counts})
+    images = shapes("size", size) if image_size is None else shapes("image_size", image_size)
+    return (
+        *(Bucket(1, height, width, "image") for height, width in images),
+        *(
+            Bucket(n, height, width, "video")
+            for n in lengths
+            for height, width in shapes("size", size)
+        ),
+    )
+
+
+def failure_limit(value: object) -> int | float:
+    if isinstance(value, Integral):
+        return checks.whole("max_failures", value, minimum=0)
+    return checks.fraction("max_failures, unless it is a whole number,", value)

@@ -1,0 +1,1 @@
+"""Index columns and options in, sample references out. No media, no shard reads, no torch."""

@@ -1,0 +1,191 @@
+"""Gives each sample its bucket, or the reason why it has none."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike, NDArray
+
+from vstream.arrays import Floats, Ints, Mask
+from vstream.format.schema import DATA_TYPES
+from vstream.index.table import Chunk
+from vstream.plan.buckets import Bucket
+from vstream.plan.clips import ClipRule
+
+Assign = Callable[[Mapping[str, NDArray[Any]], Floats], ArrayLike]
+Fate = Bucket | str  # a string is the reason for leaving a sample out
+
+FILTERED = "filtered out"
+
+
+@dataclass(frozen=True)
+class Bucketing:
+    """The options of `.bucket`. In `table`, a height and width of 0 keep the stored ones."""
+
+    table: tuple[Bucket, ...]
+    assign: Assign | None = None
+    clip: ClipRule = field(default_factory=ClipRule)
+    min_count: int = 0
+
+
+class Sorter:
+    """Sorts chunks of rows. A row's code is the position of its fate in `fates`."""
+
+    def __init__(self, bucketing: Bucketing | None) -> None:
+        self._bucketing = bucketing
+        self._codes: dict[Fate, int] = {FILTERED: 0}
+
+    @property
+    def fates(self) -> list[Fate]:
+        return list(self._codes)
+
+    def sort(self, chunk: Chunk, kept: Mask, chances: Callable[[], Floats]) -> Ints:
+        codes = np.zeros(chunk.rows, np.int32)
+        types = pc.index_in(chunk.arrow("type"), pa.array(DATA_TYPES)).to_numpy()
+        chosen = self._ask_user(chunk, chances)
+        for number, data_type in enumerate(DATA_TYPES):
+            rows = np.flatnonzero(kept & (types == number))
+            if len(rows):
+                codes[rows] = self._sort_type(data_type, chunk, rows, chosen)
+        return codes
+
+    def _code(self, fate: Fate) -> int:
+        return self._codes.setdefault(fate, len(self._codes))
+
+    def _ask_user(self, chunk: Chunk, chances: Callable[[], Floats]) -> Ints | None:
+        if self._bucketing is None or self._bucketing.assign is None:
+            return None
+        chosen = np.asarray(self._bucketing.assign(chunk, chances()))
+        last = len(self._bucketing.table) - 1
+        if (
+            chosen.shape != (chunk.rows,)
+            or chosen.dtype.kind not in "iu"
+            or not -1 <= chosen.min() <= chosen.max() <= last
+        ):
+            raise ValueError(
+                f"assign must return {chunk.rows} whole numbers from -1 to {last}, one a row; "
+                f"got {chosen!r}"
+            )
+        return chosen
+
+    def _sort_type(self, data_type: str, chunk: Chunk, rows: Ints, chosen: Ints | None) -> Ints:
+        rule = self._bucketing
+        if rule is None or (data_type == "text" and chosen is None):
+            return np.full(len(rows), self._code(Bucket(0, 0, 0, data_type)))
+        frames, height, width = (chunk[name][rows] for name in ("frames", "height", "width"))
+        if data_type == "video":
+            rates = chunk["fps"][rows]
+            frames = rule.clip.capacity(frames, rates)
+        if chosen is not None:
+            codes = self._as_chosen(rule.table, data_type, chosen[rows], frames)
+        elif data_type == "tensor":
+            codes = self._as_stored(data_type, frames, height, width)
+        else:
+            codes = self._by_table(rule.table, data_type, frames, height, width)
+        if data_type == "video" and (slow := rule.clip.too_slow(rates)).any():
+            codes[slow] = self._code(f"videos below {rule.clip.fps:g} frames a second (lower fps)")
+        return codes
+
+    def _as_chosen(
+        self, table: Sequence[Bucket], data_type: str, chosen: Ints, frames: Ints
+    ) -> Ints:
+        codes = np.full(len(chosen), self._code("given -1 by assign"))
+        for number in np.unique(chosen[chosen >= 0]):
+            bucket, mine = table[number], chosen == number
+            if data_type == "image" and bucket.frames > 1:
+                raise ValueError(
+                    f"assign put an image into {bucket}. Use columns['type'] to give images a "
+                    "bucket of one frame, or -1."
+                )
+            codes[mine] = self._code(replace(bucket, data_type=data_type))
+            if data_type == "video":
+                reason = "videos too short for the bucket that assign chose"
+                codes[mine & (frames < bucket.frames)] = self._code(reason)
+        return codes
+
+    def _as_stored(self, data_type: str, frames: Ints, height: Ints, width: Ints) -> Ints:
+        _, planes = np.unique(height.astype(np.int64) << 32 | width, return_inverse=True)
+        _, first, shapes = np.unique(planes << 32 | frames, return_index=True, return_inverse=True)
+        codes = [self._code(Bucket(frames[n], height[n], width[n], data_type)) for n in first]
+        return np.array(codes)[shapes]
+
+    def _by_table(
+        self, table: Sequence[Bucket], data_type: str, frames: Ints, height: Ints, width: Ints
+    ) -> Ints:
+        by_length = defaultdict(list)
+        for bucket in table:
+            if bucket.data_type == data_type:
+                by_length[bucket.frames].append(bucket)
+        lengths = sorted(by_length)
+        if not lengths and data_type == "video":
+            raise ValueError(
+                "The dataset has videos, so .bucket needs frames, such as frames=(17, 33), or a "
+                "table with video buckets. To leave them out: .filter(pc.field('type') == 'image')"
+            )
+        reason = (
+            f"videos too short for {lengths[0]} frames (add a shorter length, or lower the stride)"
+            if data_type == "video"
+            else "images, for which the table has no bucket of one frame"
+        )
+        codes = np.full(len(frames), self._code(reason))
+        longest = np.searchsorted(lengths, frames, side="right") - 1
+        for number, length in enumerate(lengths):
+            rows, choices = np.flatnonzero(longest == number), by_length[length]
+            if choices[0].height:
+                lookup = np.array([self._code(bucket) for bucket in choices])
+                codes[rows] = lookup[nearest(choices, height[rows], width[rows])]
+            elif len(rows):
+                counts = np.full(len(rows), length)
+                codes[rows] = self._as_stored(data_type, counts, height[rows], width[rows])
+        return codes
+
+
+def nearest(choices: Sequence[Bucket], height: Ints, width: Ints) -> Ints:
+    """The choice nearest in aspect ratio, and among equal ratios nearest in area."""
+    ratios, group = np.unique([b.width / b.height for b in choices], return_inverse=True)
+    by_ratio = _nearest_on_log_scale(ratios, width / height)
+    picked = np.zeros(len(height), np.int64)
+    for number in range(len(ratios)):
+        peers, rows = np.flatnonzero(group == number), by_ratio == number
+        if len(peers) > 1:
+            areas = np.array([b.height * b.width for b in choices], np.float64)[peers]
+            peers = peers[np.argsort(areas, kind="stable")]
+            peers = peers[_nearest_on_log_scale(np.sort(areas), height[rows] * 1.0 * width[rows])]
+        picked[rows] = peers
+    return picked
+
+
+def _nearest_on_log_scale(rising: Floats, values: Floats) -> Ints:
+    # Square roots are exactly rounded everywhere; logarithms differ between machines.
+    return np.searchsorted(np.sqrt(rising[:-1] * rising[1:]), values)
+
+
+def fold_rare(fates: Sequence[Fate], counts: Ints, min_count: int) -> list[Fate]:
+    """Move each bucket below `min_count`, rarest first, into the nearest of its type and length."""
+    sizes = {
+        fate: int(count)
+        for fate, count in zip(fates, counts, strict=True)
+        if count and isinstance(fate, Bucket) and fate.data_type in ("image", "video")
+    }
+    folded, waiting = list(fates), set(sizes)
+    while rare := [bucket for bucket in waiting if sizes[bucket] < min_count]:
+        bucket = min(rare, key=lambda b: (sizes[b], b))
+        waiting.remove(bucket)
+        kind = bucket.data_type, bucket.frames
+        if peers := [b for b in waiting if (b.data_type, b.frames) == kind]:
+            target = min((_distance(bucket, peer), peer) for peer in peers)[1]
+            sizes[target] += sizes[bucket]
+            folded = [target if fate == bucket else fate for fate in folded]
+    return folded
+
+
+def _distance(a: Bucket, b: Bucket) -> float:
+    """How unlike two shapes are: mostly in ratio, and in size so that resolutions stay apart."""
+    ratio = a.width * b.height / (a.height * b.width)
+    size = math.sqrt(math.sqrt(a.width * a.height / (b.width * b.height)))
+    return max(ratio, 1 / ratio) * max(size, 1 / size)

@@ -1,0 +1,82 @@
+"""Output shapes, and the table of them that the everyday options build."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from vstream import checks
+from vstream.format.schema import DATA_TYPES
+
+# Few, because every bucket pads its last global batch.
+DEFAULT_RATIOS = ("9:16", "2:3", "3:4", "1:1", "4:3", "3:2", "16:9")
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class Bucket:
+    """The shape that the samples of a batch share. A 0 stands for "as stored".
+
+    `data_type` defaults to `"image"` for one frame and to `"video"` for more.
+    """
+
+    frames: int
+    height: int
+    width: int
+    data_type: str = ""
+
+    def __post_init__(self) -> None:
+        for name in ("frames", "height", "width"):
+            object.__setattr__(self, name, checks.whole(name, getattr(self, name), minimum=0))
+        data_type = self.data_type or ("image" if self.frames == 1 else "video")
+        object.__setattr__(self, "data_type", checks.one_of("data_type", data_type, DATA_TYPES))
+
+    def __str__(self) -> str:
+        if not (self.frames or self.height):
+            return self.data_type
+        return f"{self.data_type} {self.frames}x{self.height}x{self.width}"
+
+    def tokens(self, patch: Sequence[int]) -> int:
+        """How many (frames, height, width) patches cover this shape: 81 frames are 21 of 4."""
+        if not (self.frames and self.height):
+            raise ValueError(f"Counting the tokens of {self} samples needs shapes: add .bucket()")
+        sides = self.frames, self.height, self.width
+        return math.prod(-(-side // step) for side, step in zip(sides, patch, strict=True))
+
+
+def token_budget(tokens: int, patch: Sequence[int] = (4, 16, 16)) -> Callable[[Bucket], int]:
+    """A batch size for `.batch`: as many samples of each bucket as fit in `tokens`, per rank."""
+    return partial(_fit_budget, checks.whole("tokens", tokens), checks.wholes("patch", patch, 3))
+
+
+def _fit_budget(budget: int, patch: Sequence[int], bucket: Bucket) -> int:
+    if (needed := bucket.tokens(patch)) > budget:
+        raise ValueError(
+            f"One sample of bucket {bucket} has {needed:,} tokens, above the budget of {budget:,}. "
+            "Raise the budget, or lower size or frames."
+        )
+    return budget // needed
+
+
+def parse_ratio(ratio: float | str) -> float:
+    """Width over height, from a number or from text such as `"16:9"`."""
+    if isinstance(ratio, str):
+        width, _, height = ratio.partition(":")
+        try:
+            ratio = float(width) / float(height or 1)
+        except (ValueError, ZeroDivisionError):
+            raise ValueError(f"a ratio must be a number or like '16:9'; got {ratio!r}") from None
+    return checks.positive("a ratio", ratio)
+
+
+def shapes_of_area(
+    size: int, ratios: Iterable[float | str], multiple: int
+) -> list[tuple[int, int]]:
+    """A (height, width) of area about `size` squared for each ratio, without duplicates."""
+
+    def side(length: float) -> int:
+        return max(1, round(length / multiple)) * multiple
+
+    roots = sorted(math.sqrt(parse_ratio(ratio)) for ratio in ratios)
+    if not roots:
+        raise ValueError("ratios is empty; give at least one, such as ['16:9']")
+    return list(dict.fromkeys((side(size / root), side(size * root)) for root in roots))

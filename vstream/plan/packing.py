@@ -1,0 +1,49 @@
+"""Fills sequences of a fixed number of tokens with whole samples."""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from vstream.arrays import Ints, change_points
+
+# A shard is sorted by shape, so a pool takes whole shards to get a mix of lengths.
+_POOL_SAMPLES = 2048
+
+
+@dataclass(frozen=True)
+class Packing:
+    tokens: int
+    patch: tuple[int, ...]
+
+
+def pack(lengths: Ints, shards: Ints, capacity: int) -> tuple[Ints, Ints]:
+    """Positions into `lengths`, pack after pack, and the number of samples in each pack."""
+    pools = [0]
+    for edge in change_points(shards).tolist():
+        if edge - pools[-1] >= _POOL_SAMPLES <= len(lengths) - edge:
+            pools.append(edge)
+    packs = [
+        [start + member for member in members]
+        for start, stop in pairwise([*pools, len(lengths)])
+        for members in sorted(_best_fit_decreasing(lengths[start:stop], capacity))
+    ]
+    return np.concatenate(packs), np.array([len(members) for members in packs])
+
+
+def _best_fit_decreasing(lengths: Ints, capacity: int) -> list[list[int]]:
+    packs: list[list[int]] = []
+    room: list[tuple[int, int]] = []  # (free tokens, pack), sorted
+    order = np.argsort(-lengths, kind="stable")
+    for position, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        place = bisect_left(room, (length, 0))
+        if place < len(room):
+            free, number = room.pop(place)
+        else:
+            free, number = capacity, len(packs)
+            packs.append([])
+        packs[number].append(position)
+        if free > length:
+            insort(room, (free - length, number))
+    return packs

@@ -1,0 +1,89 @@
+"""What an epoch holds, what it leaves out, and the option that would change that."""
+
+import logging
+import warnings
+from typing import NamedTuple
+
+from vstream.errors import VstreamError
+from vstream.plan.assign import FILTERED
+from vstream.plan.buckets import Bucket
+from vstream.plan.plan import Plan
+
+_MAX_PADDING = 0.10
+logger = logging.getLogger("vstream")
+
+
+class BucketFigures(NamedTuple):
+    """One bucket's whole epoch, summed over the ranks. Under `.pack`, samples are packs."""
+
+    bucket: Bucket
+    samples: int
+    global_batch: int
+    steps: int
+    padding: int
+    dropped: int
+
+
+def figures(plan: Plan) -> list[BucketFigures]:
+    start, found = plan.start(0), []
+    for number, queue in enumerate(plan.layout.queues):
+        count, size = plan.counts[number], plan.global_sizes[number]
+        steps = plan.batches_left(start, number)
+        padding = steps * size - count if plan.tail == "pad" else 0
+        found.append(
+            BucketFigures(queue.bucket, count, size, steps, padding, max(0, count - steps * size))
+        )
+    return found
+
+
+def left_out(plan: Plan) -> dict[str, int]:
+    """Samples that an epoch does not show, by reason."""
+    dropped = sum(bucket.dropped for bucket in figures(plan))
+    return plan.layout.left_out | (
+        {"in a last batch that tail='drop' drops": dropped} if dropped else {}
+    )
+
+
+def problems(plan: Plan) -> list[str]:
+    """What deserves a warning, each with its remedy."""
+    buckets, found = figures(plan), []
+    padding = sum(bucket.padding for bucket in buckets)
+    slots = padding + sum(bucket.samples for bucket in buckets)
+    if padding > _MAX_PADDING * slots:
+        found.append(
+            f"{padding / slots:.0%} of an epoch's slots are padding ({padding:,} of {slots:,}). "
+            "Use fewer buckets (ratios, frames, min_count), a smaller batch, or tail='drop'."
+        )
+    if unseen := [b for b in buckets if b.samples and not b.steps]:
+        names = "; ".join(f"{b.bucket} ({b.samples} of {b.global_batch})" for b in unseen[:5])
+        found.append(
+            f"{len(unseen)} bucket(s) hold less than one global batch, so under tail='drop' they "
+            f"never appear: {names}. Use min_count, a smaller batch, or tail='pad'."
+        )
+    return found
+
+
+def refuse_if_empty(plan: Plan) -> None:
+    if not plan.steps_left(plan.start(0)):
+        reasons = _listed(left_out(plan))
+        cause = f"every sample is left out: {reasons}" if reasons else "the dataset has no samples"
+        raise VstreamError(" ".join([f"The epoch is empty, as {cause}.", *problems(plan)]))
+
+
+def announce(plan: Plan) -> None:
+    """Log the epoch and warn of its problems, on one rank only."""
+    if plan.rank:
+        return
+    logger.info(
+        "An epoch has %d steps of %d samples in %d buckets, over %d rank(s).",
+        *(plan.steps_left(plan.start(0)), sum(plan.counts), len(plan.counts), plan.world_size),
+    )
+    if reasons := left_out(plan):
+        level = logging.INFO if set(reasons) == {FILTERED} else logging.WARNING
+        logger.log(level, "vstream leaves out of each epoch: %s.", _listed(reasons))
+    for problem in problems(plan):
+        warnings.warn(problem, stacklevel=2)
+
+
+def _listed(reasons: dict[str, int]) -> str:
+    return "; ".join(f"{count:,} {reason}" for reason, count in reasons.items())

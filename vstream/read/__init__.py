@@ -1,0 +1,1 @@
+"""References in, verified bytes out: long forward reads, made ahead of need."""

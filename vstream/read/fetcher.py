@@ -1,0 +1,68 @@
+"""Background threads that read, the soonest-needed first."""
+
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from vstream.arena import Arena, Block
+from vstream.storage.extent import Extent
+from vstream.storage.store import Store
+from vstream.tally import Tally
+
+T = TypeVar("T")
+URGENT = -1.0
+
+
+class Fetcher:
+    """With no threads, work is done on the spot."""
+
+    def __init__(self, arena: Arena, tally: Tally, threads: int) -> None:
+        self.tally, self._arena, self._threads = tally, arena, threads
+        self._order, self._closed = itertools.count(), False
+        self._waiting: queue.PriorityQueue[tuple[float, int, Any, Any]] = queue.PriorityQueue()
+        for _ in range(threads):
+            threading.Thread(target=self._serve, name="vstream-read", daemon=True).start()
+
+    def submit(self, due: float, work: Callable[[], T]) -> "Future[T]":
+        """`due` is when the result is needed, as a fraction of the epoch."""
+        future: Future[T] = Future()
+        if self._threads and not self._closed:
+            self._waiting.put((due, next(self._order), future, work))
+        else:
+            self._run(future, work)
+        return future
+
+    def read(self, store: Store, extent: Extent) -> Block:
+        block, began = self._arena.allocate(extent.size), time.perf_counter()
+        store.fetch(extent, block.array.data)
+        self.tally.add(reads=1, bytes_read=extent.size, read=time.perf_counter() - began)
+        return block
+
+    def close(self) -> None:
+        """Cancel what has not begun. A read under way is left to end by itself."""
+        self._closed = True
+        for _ in range(self._threads):
+            self._waiting.put((float("inf"), next(self._order), None, None))
+
+    def _serve(self) -> None:
+        while self._serve_one():
+            pass
+
+    def _serve_one(self) -> bool:
+        _, _, future, work = self._waiting.get()
+        if future is not None:
+            self._run(future, work)
+        return future is not None
+
+    def _run(self, future: "Future[T]", work: Callable[[], T]) -> None:
+        if self._closed:
+            future.cancel()
+            return
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)

@@ -1,0 +1,81 @@
+"""Where the wanted members of some samples lie, and how few reads can fetch them."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from vstream.arrays import Hashes, Ints, Mask, bounds, change_points
+from vstream.format.members import CAPTION, COLUMNS, field_name
+
+_HEADER_GAP = 4 << 10  # tar's own bytes between members
+_SMALL_GAP = 64 << 10  # cheaper to read through than to start a new read
+_MAX_READ = 16 << 20
+
+
+class Members(NamedTuple):
+    """Each field has one entry a member, sample after sample."""
+
+    owners: Ints  # the sample's place in the table
+    names: NDArray[Any]
+    files: Ints  # part and shard in one number
+    offsets: Ints
+    sizes: Ints
+    checksums: Hashes
+
+    def part(self, where: slice | Ints | Mask) -> "Members":
+        return Members(*(field[where] for field in self))  # type: ignore[arg-type]
+
+
+def is_named(member: str, names: Collection[str]) -> bool:
+    """Whether `names` has this member, in full (`control.mp4`) or as its field (`control`)."""
+    return member in names or field_name(member)[0] in names
+
+
+def list_members(table: pa.Table, only: Collection[str] | None) -> Members:
+    column = table["members"].combine_chunks()
+    flat, owners = column.flatten(), pc.list_parent_indices(column).to_numpy()
+    encoded = flat.field("name").dictionary_encode()
+    names, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+    files = table["part"].to_numpy().astype(np.int64) << 32 | table["shard"].to_numpy()
+    members = Members(
+        owners,
+        np.array(names, object)[codes],
+        files[owners],
+        *(flat.field(name).to_numpy() for name in ("offset", "size", "checksum")),
+    )
+    if only is None:
+        return members
+    wanted = np.array([is_named(name, {*only, CAPTION, COLUMNS}) for name in names], bool)[codes]
+    if not only or not set(only) <= {CAPTION, COLUMNS}:
+        wanted |= members.names == table["main"].to_numpy()[owners]
+    return members.part(wanted)
+
+
+def group_reads(members: Members, spare_bytes: int) -> tuple[Ints, Ints]:
+    """The members in shard order, and the bounds in that order of each read.
+
+    Small gaps are read through, smallest first, while they add up to at most `spare_bytes`.
+    """
+    order = np.lexsort((members.offsets, members.files))
+    files, offsets, sizes = members.files[order], members.offsets[order], members.sizes[order]
+    gaps = np.zeros(len(order), np.int64)
+    gaps[1:] = np.where(files[1:] == files[:-1], np.diff(offsets) - sizes[:-1], _SMALL_GAP + 1)
+    breaks = gaps > _HEADER_GAP
+    small = np.flatnonzero(breaks & (gaps <= _SMALL_GAP))
+    small = small[np.argsort(gaps[small], kind="stable")]
+    breaks[small[np.cumsum(gaps[small]) <= spare_bytes]] = False
+    stretches = np.cumsum(breaks)
+    edges = change_points(stretches)
+    # Long stretches are cut between samples, so that a batch does not wait for all of one.
+    samples = change_points(stretches, members.owners[order])
+    sample_starts = np.repeat(offsets[samples[:-1]], np.diff(samples))
+    distance = sample_starts - np.repeat(offsets[edges[:-1]], np.diff(edges))
+    return order, change_points(stretches, distance // _MAX_READ)
+
+
+def sample_bounds(members: Members, samples: int) -> Ints:
+    return bounds(np.bincount(members.owners, minlength=samples))

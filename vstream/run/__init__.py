@@ -1,0 +1,1 @@
+"""Where the work is done: worker processes, or the threads of the trainer's own."""

@@ -1,0 +1,83 @@
+"""The workers, threads and memory behind a `WebLoader`."""
+
+import os
+from typing import Any, NamedTuple
+
+import torch
+
+from vstream.arena import Arena
+from vstream.device import Courier, Shipment, pinned
+from vstream.plan.plan import Plan, Position
+from vstream.ranks import ranks_on_this_node
+from vstream.read.feed import Feed
+from vstream.read.fetcher import Fetcher
+from vstream.run.engine import Engine, Ticket
+from vstream.run.local import Local
+from vstream.run.pool import Pool
+from vstream.run.prefetch import Limits, Prefetcher
+from vstream.spec import Spec
+from vstream.tally import Tally
+
+_MAX_DEFAULT_WORKERS = 8
+_NVDEC_THREADS = 14
+
+
+class Settings(NamedTuple):
+    workers: int
+    context: Any
+    device: torch.device | None
+    dtype: torch.dtype | None
+    pin_memory: bool
+    prefetch_factor: int
+    prefetch_bytes: int
+    read_ahead: int
+
+
+def default_workers(spec: Spec) -> int:
+    if spec.chain.on_gpu:
+        return _NVDEC_THREADS
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(_MAX_DEFAULT_WORKERS, (cores or 1) // ranks_on_this_node()))
+
+
+class Session:
+    def __init__(self, spec: Spec, settings: Settings, tally: Tally) -> None:
+        self._spec, self._settings = spec, settings
+        self.courier = courier = Courier(settings.device, settings.dtype, spec.device_steps)
+        self._steps: Prefetcher | None = None
+        chain, workers = spec.chain, 0 if spec.chain.only_copies else settings.workers
+        pins = settings.pin_memory and not courier.overlaps and torch.cuda.is_available()
+        on_batch = pinned if pins else lambda batch: batch
+        common = chain, Arena(), Arena(courier.pin), tally
+        self._engine: Engine
+        if workers and not chain.on_gpu:
+            self._engine = Pool(*common, workers, settings.context, on_batch)
+        else:
+            gpu = courier.device if courier.overlaps else None
+            self._engine = Local(*common, workers, gpu, on_batch)
+        self._limits = Limits(max(1, workers * settings.prefetch_factor), settings.prefetch_bytes)
+
+    def begin_loop(self, plan: Plan, position: Position) -> Prefetcher:
+        spec, engine = self._spec, self._engine
+        fetcher = Fetcher(engine.reads, engine.tally, spec.read_threads)
+        feed = Feed(spec.catalog, plan, position, spec.only, fetcher, self._settings.read_ahead)
+        self._steps = Prefetcher(feed, engine, spec.policy(), self._limits)
+        return self._steps
+
+    def send_early(self, ticket: Ticket | None) -> Shipment | None:
+        """Start the next batch towards the GPU, if workers have it ready."""
+        if not (self.courier.overlaps and isinstance(self._engine, Pool) and ticket):
+            return None
+        return self.courier.send(ticket.result()) if ticket.has_succeeded() else None
+
+    def end_loop(self) -> None:
+        if self._steps:
+            self._steps.close()
+        self._steps = None
+
+    def close(self) -> None:
+        self.end_loop()
+        self._engine.close()
+        self.courier.close()
+        self._engine.reads.trim()
+        self._engine.outputs.trim()

@@ -1,0 +1,1 @@
+"""Where bytes live. Nothing here knows of media, buckets or ranks."""

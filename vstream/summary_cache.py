@@ -1,0 +1,96 @@
+"""Keeps the layout of a large dataset on disk, so that later starts skip the pass over the index.
+
+The arrays are mapped, not read, so the ranks of a node share them.
+"""
+
+import json
+import logging
+import shutil
+import tempfile
+from dataclasses import astuple
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from vstream.hashing import ORDER_VERSION
+from vstream.index.catalog import Catalog
+from vstream.plan.assign import Bucketing
+from vstream.plan.buckets import Bucket
+from vstream.plan.layout import Layout, Queue, build_layout
+from vstream.plan.packing import Packing
+from vstream.storage.store import user_cache_folder
+
+MIN_ROWS = 2_000_000
+_KEPT_SUMMARIES = 8
+_ARRAYS = ("rows", "runs", "part_runs", "packs", "shapes")
+logger = logging.getLogger("vstream")
+
+
+def cached_layout(
+    catalog: Catalog, bucketing: Bucketing | None, packing: Packing | None, seed: int
+) -> Layout:
+    # Nothing identifies what a user's function does, so its result is never kept.
+    unknown = (bucketing and bucketing.assign) or catalog.order is not None
+    if unknown or catalog.part_bounds[-1] < MIN_ROWS:
+        return build_layout(catalog, bucketing, packing, seed)
+    key = xxhash.xxh3_128(repr((ORDER_VERSION, bucketing, packing)).encode())
+    for part in catalog.parts:
+        identities = [selector.identity() for selector in part.selectors]
+        key.update(repr((part.index.manifest.fingerprint, identities)).encode())
+    folder = user_cache_folder() / "summaries" / key.hexdigest()
+    try:
+        return _load(folder)
+    except FileNotFoundError:
+        pass
+    except (OSError, ValueError, KeyError, EOFError) as error:
+        logger.warning("Making the damaged summary %s again: %s", folder, error)
+        shutil.rmtree(folder, ignore_errors=True)
+    layout = build_layout(catalog, bucketing, packing, seed)
+    try:
+        _save(layout, folder)
+    except OSError as error:
+        if not folder.is_dir():  # else another rank was quicker
+            logger.warning("Cannot keep a summary (%s); set VSTREAM_CACHE to start faster.", error)
+    return layout
+
+
+def _save(layout: Layout, folder: Path) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    by_age = sorted(folder.parent.iterdir(), key=lambda path: path.stat().st_mtime, reverse=True)
+    for old in [path for path in by_age if not path.name.startswith(".")][_KEPT_SUMMARIES:]:
+        shutil.rmtree(old, ignore_errors=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+        draft = Path(scratch, "summary")
+        draft.mkdir()
+        arrays = {}
+        for name in _ARRAYS:
+            found = [a for queue in layout.queues if (a := getattr(queue, name)) is not None]
+            if found:
+                with (draft / name).open("wb") as file:
+                    file.writelines(array.data for array in found)
+                arrays[name] = found[0].dtype.str, [0, *np.cumsum([len(a) for a in found]).tolist()]
+        document = {
+            "queues": [(astuple(queue.bucket), queue.size) for queue in layout.queues],
+            "arrays": arrays,
+            "shapes": [astuple(bucket) for bucket in layout.shapes],
+            "left_out": layout.left_out,
+            "digest": layout.digest,
+        }
+        (draft / "layout.json").write_text(json.dumps(document))
+        draft.rename(folder)
+
+
+def _load(folder: Path) -> Layout:
+    document = json.loads((folder / "layout.json").read_bytes())
+    arrays = {}
+    for name, (dtype, edges) in document["arrays"].items():
+        whole = np.asarray(np.memmap(folder / name, dtype, "r", shape=(edges[-1],)))
+        arrays[name] = [whole[a:b] for a, b in pairwise(edges)]
+    queues = tuple(
+        Queue(Bucket(*bucket), size=size, **{name: parts[n] for name, parts in arrays.items()})
+        for n, (bucket, size) in enumerate(document["queues"])
+    )
+    shapes = tuple(Bucket(*bucket) for bucket in document["shapes"])
+    return Layout(queues, shapes, document["left_out"], document["digest"])

@@ -1,0 +1,19 @@
+"""Counters that many threads add to."""
+
+import threading
+from collections import defaultdict
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._totals: defaultdict[str, float] = defaultdict(int)
+
+    def add(self, **amounts: float) -> None:
+        with self._lock:
+            for name, amount in amounts.items():
+                self._totals[name] += amount
+
+    def totals(self) -> defaultdict[str, float]:
+        with self._lock:
+            return self._totals.copy()
