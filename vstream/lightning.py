@@ -1,0 +1,79 @@
+"""A Lightning `DataModule` whose checkpoints hold the place of the train loader."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from vstream.dataset import Dataset
+from vstream.errors import import_extra
+from vstream.loader import WebLoader
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningDataModule
+else:
+    LightningDataModule = import_extra(
+        "lightning.pytorch", "lightning", "vstream.lightning"
+    ).LightningDataModule
+
+LazyDataset = Dataset | Callable[[], Dataset]
+
+
+class DataModule(LightningDataModule):
+    """Runs each dataset in a `WebLoader`, which gets `loader_options`.
+
+    A dataset may be given as a function, which is called once the process group exists. On a GPU,
+    batches go to the trainer's device unless `device` says otherwise.
+    """
+
+    def __init__(
+        self, train: LazyDataset, validation: LazyDataset | None = None, **loader_options: Any
+    ) -> None:
+        super().__init__()
+        others = {} if validation is None else {"validation": validation}
+        for name, given in {"train": train, **others}.items():
+            if not (isinstance(given, Dataset) or callable(given)):
+                raise TypeError(
+                    f"{name} must be a vstream.Dataset, or a function that gives one; got {given!r}"
+                )
+        self._train, self._validation, self._options = train, validation, loader_options
+        self._train_loader: WebLoader | None = None
+        self._validation_loader: WebLoader | None = None
+        self._waiting_state: dict[str, Any] = {}
+
+    def train_dataloader(self) -> WebLoader:
+        if self._train_loader is None:
+            self._train_loader = WebLoader(_made(self._train), **self._loader_options())
+        # Lightning would load the loader's own state only after it has read the length.
+        if self._waiting_state:
+            self._train_loader.load_state_dict(self._waiting_state)
+            self._waiting_state = {}
+        return self._train_loader
+
+    def val_dataloader(self) -> WebLoader | list[WebLoader]:
+        if self._validation is None:
+            return []
+        if self._validation_loader is None:
+            self._validation_loader = WebLoader(_made(self._validation), **self._loader_options())
+        return self._validation_loader
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._train_loader is None:
+            return dict(self._waiting_state)
+        return self._train_loader.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._waiting_state = dict(state_dict)
+        if self._train_loader is not None:
+            self.train_dataloader()
+
+    def teardown(self, stage: str) -> None:
+        for loader in (self._train_loader, self._validation_loader):
+            if loader is not None:
+                loader.close()
+
+    def _loader_options(self) -> dict[str, Any]:
+        device = self.trainer.strategy.root_device if self.trainer else None
+        return ({"device": device} if device and device.type == "cuda" else {}) | self._options
+
+
+def _made(dataset: LazyDataset) -> Dataset:
+    return dataset if isinstance(dataset, Dataset) else dataset()
