@@ -46,9 +46,17 @@ def encode(
     pixel_aspect=None,
     tags=None,
 ):
-    """Encode RGB `[H, W, 3]` arrays. `times` counts in 1/fps; `tags` are colour tags by number."""
-    pictures = list(pictures)
-    height, width = pictures[0].shape[:2]
+    """Encode RGB `[H, W, 3]` arrays, or PyAV frames as they are.
+
+    `times` counts in 1/fps, and `tags` are colour tags by number.
+    """
+    frames = [
+        each
+        if isinstance(each, av.VideoFrame)
+        else av.VideoFrame.from_ndarray(each.copy(), "rgb24")
+        for each in pictures
+    ]
+    height, width = frames[0].height, frames[0].width
     pix_fmt = pix_fmt or ("yuv444p" if height % 2 or width % 2 else "yuv420p")
     defaults = {
         "libx264": {"preset": "veryfast", "qp": "10"},
@@ -70,13 +78,14 @@ def encode(
         for name, value in (tags or {}).items():
             setattr(context, name, value)
         matrix = {1: "ITU709", 9: "BT2020"}.get(context.colorspace)
-        for number, picture in enumerate(pictures):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24").reformat(
-                format=pix_fmt,
-                dst_colorspace=matrix,
-                dst_color_range=context.color_range,
-                threads=1,
-            )
+        for number, frame in enumerate(frames):
+            if frame.format.name != pix_fmt:
+                frame = frame.reformat(
+                    format=pix_fmt,
+                    dst_colorspace=matrix,
+                    dst_color_range=context.color_range,
+                    threads=1,
+                )
             frame.pts, frame.time_base = times[number] if times else number, 1 / rate
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))

@@ -9,9 +9,10 @@ from shard_tools.transcode.psnr import Difference
 from shard_tools.transcode.settings import Settings
 from shard_tools.transcode.tone import tone_map
 from vstream.decode.image_file import flatten, hdr_transfer, image_orientation, open_image
-from vstream.decode.interface import MediaInfo
+from vstream.decode.interface import MediaInfo, Pixels
 
 _LOSSY = frozenset(["jpeg", "webp", "avif", "heif"])
+_JPEG_QUALITIES = (90, 95, 98, 100)
 
 
 def transcode_photo(
@@ -28,15 +29,20 @@ def transcode_photo(
         planes = tone_map(np.broadcast_to(planes, (3, *size)).astype(np.uint16) * 257, transfer)
     pixels = planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0)
 
-    result = io.BytesIO()
-    if lossless or info.codec not in _LOSSY:
-        extension = "png"
-        Image.fromarray(pixels).save(result, "PNG", icc_profile=profile)
-    else:
-        extension, quality = "jpg", round(100 - settings.quality / 4)
-        Image.fromarray(pixels).save(
-            result, "JPEG", quality=quality, subsampling="4:4:4", icc_profile=profile
-        )
+    if not lossless and info.codec in _LOSSY:
+        for quality in _JPEG_QUALITIES:
+            result, psnr = _save(pixels, "JPEG", profile, quality=quality, subsampling="4:4:4")
+            if psnr >= settings.quality:
+                return result, "jpg", psnr
+    result, psnr = _save(pixels, "PNG", profile)
+    return result, "png", psnr
+
+
+def _save(
+    pixels: Pixels, kind: str, profile: bytes | None, **options: object
+) -> tuple[bytes, float]:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, kind, icc_profile=profile, **options)
     difference = Difference()
-    difference.add(pixels, np.asarray(Image.open(result)))
-    return result.getvalue(), extension, difference.psnr
+    difference.add(pixels, np.asarray(Image.open(file)))
+    return file.getvalue(), difference.psnr

@@ -21,5 +21,5 @@ class Difference:
 
     @property
     def psnr(self) -> float:
-        """In dB. The rounding to 8 bits counts as error, so an exact copy has 58.9, not infinity."""
+        """In dB. An exact copy has 58.9, the error of rounding to 8 bits, and not infinity."""
         return 10 * log10(255**2 / max(self._squares / self._values, 1 / 12))

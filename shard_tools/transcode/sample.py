@@ -1,6 +1,5 @@
 """Prepare all the images and videos of a sample together, so that they stay aligned."""
 
-import gzip
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from shard_tools.transcode.photo import transcode_photo
 from shard_tools.transcode.settings import Settings
 from shard_tools.transcode.video import transcode_video
+from vstream.decode.members import gunzip
 from vstream.decode.probe import probe
 from vstream.errors import SampleError
 from vstream.format.members import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, extension
@@ -70,7 +70,7 @@ def _prepare(
 
 def _content(name: str, data: bytes) -> bytes:
     try:
-        return gzip.decompress(data) if name.endswith(".gz") else data
+        return gunzip(data) if name.endswith(".gz") else data
     except (OSError, EOFError, zlib.error) as error:
         raise SampleError(f"the gzip data is damaged: {error}") from error
 

@@ -9,7 +9,7 @@ class Settings:
     short_side: int | None = None  # the most pixels on the shorter side; None keeps the size
     fps: float | None = None  # the most frames a second; None keeps every frame
     keyframe_interval: int = 16
-    quality: int = 14  # x264's CRF: lower is better and larger
+    quality: float = 38  # the least PSNR against the resized original, in dB
 
     def __post_init__(self) -> None:
         if self.short_side is not None:
@@ -17,7 +17,8 @@ class Settings:
         if self.fps is not None and not 0.01 <= self.fps < inf:
             raise ValueError(f"--fps must be a number from 0.01 up, got {self.fps!r}")
         _check_whole("--keyframe-interval", self.keyframe_interval, 1, 10000)
-        _check_whole("--quality (a CRF: lower is better)", self.quality, 1, 51)
+        if not 25 <= self.quality <= 50:
+            raise ValueError(f"--quality is a PSNR from 25 to 50 dB, got {self.quality!r}")
 
     def size_for(self, size: tuple[int, int]) -> tuple[int, int]:
         """The (height, width) to store for a picture displayed at `size`. Never larger."""

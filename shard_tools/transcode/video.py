@@ -20,15 +20,22 @@ from vstream.decode.display import Colour, Orientation
 from vstream.decode.frames import all_frames, confirm_count
 from vstream.decode.geometry import Geometry
 from vstream.decode.interface import MediaInfo, Pixels
-from vstream.decode.scaler import SCALE_FLAGS, Filters, Scaler, neutralise_tags
+from vstream.decode.scaler import SCALING, Filters, Scaler, neutralise_tags
 
 _BT709 = _LIMITED_RANGE = 1
+_PSNR_AT_QUANTISER_0 = 58  # on detailed footage; each step of the quantiser costs about 1 dB
+_TO_YUV = (
+    "scale=flags=lanczos+accurate_rnd+bitexact+full_chroma_inp"
+    ":out_color_matrix=bt709:out_range=tv:out_chroma_loc=center"
+)
 _X264_PARAMETERS = (
     # Three of four frames are B-frames that nothing refers to, so a reader may skip them.
     "bframes=3:b-adapt=0:b-pyramid=none:scenecut=0:open-gop=0"
     # They are as likely to be trained on as the others, so they get no fewer bits.
-    ":pbratio=1:mbtree=0:psy=0:aq-mode=0"
-    ":cpu-independent=1"
+    ":ipratio=1.2:pbratio=1"
+    # Aim at the least error in RGB, which chroma weighs on more than it does on the eye.
+    ":psy=0:chroma-qp-offset=-4"
+    ":chromaloc=1:cpu-independent=1"
 )
 
 
@@ -38,16 +45,40 @@ def transcode_video(
     """An MP4 of the frames nearest to positions 0, `step`, 2 `step`, ..., and its PSNR."""
     size = settings.size_for((info.height, info.width))
     rate = max(Fraction(info.fps / step).limit_denominator(1001), Fraction(1, 1001))
+    # Most footage passes at once. Fine coloured detail needs full chroma, and noise more bits.
+    quantiser = round(_PSNR_AT_QUANTISER_0 - settings.quality)
+    attempts = [("yuv444p", quantiser - finer) for finer in (0, 3, 6)]
+    if size[0] % 2 == size[1] % 2 == 0:
+        attempts.insert(0, ("yuv420p", quantiser))
+    for pixel_format, quantiser in attempts:
+        pictures = _pictures(data, info, step, size)
+        parameters = f"{_X264_PARAMETERS}:qp={quantiser}:keyint={settings.keyframe_interval}"
+        result, psnr = _encode(pictures, size, rate, pixel_format, parameters)
+        if psnr >= settings.quality:
+            break
+    return result, psnr
+
+
+def _encode(
+    pictures: Iterator[Pixels],
+    size: tuple[int, int],
+    rate: Fraction,
+    pixel_format: str,
+    parameters: str,
+) -> tuple[bytes, float]:
     file = io.BytesIO()
     options = {"fflags": "+bitexact"}
     with ffmpeg_errors(), av.open(file, "w", "mp4", container_options=options) as container:
-        stream = _add_stream(container, size, rate, settings)
+        stream = _add_stream(container, size, rate, pixel_format, parameters)
         meter = _Meter(stream, size)
-        for number, pixels in enumerate(chain(_pictures(data, info, step, size), [None])):
+        to_yuv = None
+        for number, pixels in enumerate(chain(pictures, [None])):
             frame = None
             if pixels is not None:
                 meter.originals.append(pixels)
-                frame = _to_yuv(pixels, stream)
+                rgb = VideoFrame.from_ndarray(pixels.transpose(1, 2, 0), "gbrp")
+                to_yuv = to_yuv or Filters(rgb, [_TO_YUV, f"format={pixel_format}"])
+                frame = to_yuv(rgb)
                 frame.pts, frame.time_base = number, 1 / rate
             for packet in stream.encode(frame):
                 meter.decode(bytes(packet))
@@ -58,56 +89,53 @@ def transcode_video(
 
 def _pictures(data: bytes, info: MediaInfo, step: float, size: tuple[int, int]) -> Iterator[Pixels]:
     """The kept frames as upright SDR RGB `[3, H, W]`. SDR ones are just what the loader gives."""
-    scaler = Scaler(Geometry.whole(size))
+    scaler, tone_mapper = Scaler(Geometry.whole(size)), _ToneMapper(size)
     seen = kept = 0
     with open_video(data) as video:
         for seen, frame in enumerate(all_frames(video), 1):
             if seen - 1 < int(kept * step + 0.5):
                 continue
             kept += 1
-            if Colour.of(frame).hdr:
-                yield _tone_mapped(frame, size)
-            else:
-                pixels = np.empty((3, *size), np.uint8)
-                scaler.write(frame, pixels)
-                yield pixels
+            pixels = np.empty((3, *size), np.uint8)
+            (tone_mapper if Colour.of(frame).hdr else scaler).write(frame, pixels)
+            yield pixels
     confirm_count(seen, info.frames)
 
 
-def _tone_mapped(frame: VideoFrame, size: tuple[int, int]) -> Pixels:
-    transfer, bt2020 = frame.color_trc, frame.color_primaries != _BT709
-    orientation = Orientation.of(frame)
-    height, width = orientation.turn(size)
-    neutralise_tags(frame)
-    deep = Filters(frame, [f"scale={width}:{height}:flags={SCALE_FLAGS}", "format=gbrp16le"])(frame)
-    signal = deep.to_ndarray().astype(np.uint16, copy=False).transpose(2, 0, 1)
-    return tone_map(np.ascontiguousarray(orientation.upright(signal)), transfer, bt2020=bt2020)
+class _ToneMapper:
+    def __init__(self, size: tuple[int, int]) -> None:
+        self._size = size
+        self._filters: Filters | None = None
+
+    def write(self, frame: VideoFrame, out: Pixels) -> None:
+        transfer, bt2020 = frame.color_trc, frame.color_primaries != _BT709
+        orientation = Orientation.of(frame)
+        neutralise_tags(frame)
+        if self._filters is None or not self._filters.fits(frame):
+            height, width = orientation.turn(self._size)
+            self._filters = Filters(frame, [f"scale={width}:{height}:{SCALING}", "format=gbrp16le"])
+        signal = self._filters(frame).to_ndarray().astype(np.uint16, copy=False).transpose(2, 0, 1)
+        out[:] = orientation.upright(
+            tone_map(np.ascontiguousarray(signal), transfer, bt2020=bt2020)
+        )
 
 
 def _add_stream(
-    container: OutputContainer, size: tuple[int, int], rate: Fraction, settings: Settings
+    container: OutputContainer,
+    size: tuple[int, int],
+    rate: Fraction,
+    pixel_format: str,
+    parameters: str,
 ) -> VideoStream:
-    options = {
-        "crf": str(settings.quality),
-        "preset": "veryfast",
-        "tune": "fastdecode",
-        "x264-params": f"{_X264_PARAMETERS}:keyint={settings.keyframe_interval}",
-    }
+    options = {"preset": "veryfast", "tune": "fastdecode", "x264-params": parameters}
     stream = container.add_stream("libx264", rate, options)
     context = stream.codec_context
     context.height, context.width = size
-    context.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
+    context.pix_fmt = pixel_format
     context.colorspace = context.color_primaries = context.color_trc = _BT709
     context.color_range = _LIMITED_RANGE
     context.thread_count = 1  # the bytes would depend on the number of cores
     return stream
-
-
-def _to_yuv(pixels: Pixels, stream: VideoStream) -> VideoFrame:
-    frame = VideoFrame.from_ndarray(pixels.transpose(1, 2, 0), "gbrp")
-    flags = "lanczos+accurate_rnd+bitexact+full_chroma_inp"  # keeps the chroma sharp
-    scale = f"scale=flags={flags}:out_color_matrix=bt709:out_range=tv"
-    return Filters(frame, [scale, f"format={stream.codec_context.pix_fmt}"])(frame)
 
 
 class _Meter:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -29,6 +30,10 @@ _EXTENSIONS = {
     "ogg": "ogv",
 }
 _CONFINED = {"format_whitelist": ",".join(_EXTENSIONS), "protocol_whitelist": "none"}
+# A title in a legacy encoding is no reason to refuse a video. PyAV 19 knows that by itself.
+_ANY_METADATA: dict[str, Any] = (
+    {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+)
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 _NOT_VIDEO = Disposition.attached_pic | Disposition.timed_thumbnails
 
@@ -90,7 +95,9 @@ def open_video(data: Bytes) -> Iterator[Video]:
             codec = stream.codec_context.codec.canonical_name
             video = Video(container, stream, name, codec, _extension(name, bytes(data[:64])))
             if (needed := _declared_size(video, data)) > len(data):
-                raise SampleError(f"the video is cut short: {len(data):,} of {needed:,} bytes")
+                raise SampleError(
+                    f"the video is cut short: {len(data):,} bytes of {needed:,} or more"
+                )
             yield video
     finally:
         file.close()
@@ -113,7 +120,7 @@ def _open_container(file: MemoryFile, head: bytes) -> InputContainer:
             "r",
             options={"threads": "1", "max_pixels": str(MAX_PIXELS)},
             container_options=container_options,
-            metadata_errors="replace",
+            **_ANY_METADATA,
         )
     except av.FFmpegError as error:
         if head[4:8] == b"ftyp":
@@ -160,12 +167,35 @@ def _declared_size(video: Video, data: Bytes) -> int:
     if video.format == "avi":
         size = int.from_bytes(data[4:8], "little")
         return 0 if size == 0xFFFFFFFF else size
+    if video.format == "apng":
+        return 0 if b"IEND" in bytes(data[-4096:]) else len(data) + 1
+    if video.format == "gif":
+        return _gif_size(data)
     if video.format == "matroska":
         length, start = _ebml_size(data, 4)
         if data[start + length : start + length + 4] == b"\x18\x53\x80\x67":  # the segment
             length, start = _ebml_size(data, start + length + 4)
             return start + length
     return 0
+
+
+def _gif_size(data: Bytes) -> int:
+    """Where the last block ends. FFmpeg drops an incomplete frame without a word."""
+
+    def palette(flags: int) -> int:
+        return 6 << (flags & 7) if flags & 0x80 else 0
+
+    at = 13
+    try:
+        at += palette(data[10])
+        while at < len(data) and data[at] in b"!,":  # an extension, or a frame
+            at += 2 if data[at] == ord("!") else 11 + palette(data[at + 9])
+            while data[at]:
+                at += 1 + data[at]
+            at += 1
+    except IndexError:
+        return max(at, len(data)) + 1
+    return at
 
 
 def _ebml_size(data: Bytes, at: int) -> tuple[int, int]:

@@ -11,9 +11,9 @@ from vstream.decode.display import Colour, displayed_size, first_frame
 from vstream.decode.frames import all_frames, confirm_count
 from vstream.decode.image_file import (
     flatten,
+    hdr_transfer,
     image_kind,
     image_orientation,
-    hdr_transfer,
     open_image,
 )
 from vstream.decode.interface import Bytes, MediaInfo

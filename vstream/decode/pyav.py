@@ -1,5 +1,6 @@
 """The default video decoder."""
 
+import gc
 from collections.abc import Sequence
 
 from vstream.decode.container import ffmpeg_errors
@@ -19,3 +20,7 @@ class PyAVDecoder:
         with ffmpeg_errors():
             for place, frame in select_frames(data, frames):
                 scaler.write(frame, out[place])
+        # PyAV's filter graph is a reference cycle with frame buffers in it. Left to the collector's
+        # own pace, dozens would pile up.
+        del scaler
+        gc.collect(0)

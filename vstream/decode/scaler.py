@@ -13,8 +13,9 @@ from vstream.decode.geometry import Geometry
 from vstream.decode.interface import Pixels
 
 # FFmpeg widens this filter when it shrinks. Without exact rounding, a frame that keeps its size
-# takes a shortcut that is a level or two too dark.
-SCALE_FLAGS = "bilinear+accurate_rnd+full_chroma_int+full_chroma_inp"
+# takes a shortcut that is a level or two too dark. Versions differ on where chroma samples sit,
+# so that is fixed too, and an upgrade of PyAV does not change the pixels.
+SCALING = "flags=bilinear+accurate_rnd+full_chroma_int+full_chroma_inp:in_chroma_loc=center"
 _UNSPECIFIED = 2
 _KNOWN_MATRICES = frozenset([1, 4, 5, 6, 7, 9])
 
@@ -75,9 +76,9 @@ class Scaler:
         top, height, new_height, rows = _trim(frame.height, stored.resized[0], rows)
         left, width, new_width, columns = _trim(frame.width, stored.resized[1], columns)
         self._kept = rows, columns
-        chain = [f"scale={new_width}:{new_height}:flags={SCALE_FLAGS}"]
+        chain = [f"scale={new_width}:{new_height}:{SCALING}"]
         if has_alpha(frame):
-            unpack = [f"scale=flags={SCALE_FLAGS}", "format=gbrap", "premultiply=inplace=1"]
+            unpack = [f"scale={SCALING}", "format=gbrap", "premultiply=inplace=1"]
             chain = [*unpack, *chain, "format=gbrap"]
         else:
             chain.append("format=gbrp")  # a third of the cost of packed RGB, and needs no shuffle

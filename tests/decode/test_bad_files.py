@@ -1,0 +1,165 @@
+"""A file that cannot give its frames is refused with the cause. No frame is made up."""
+
+import io
+import random
+import subprocess
+import sys
+import wave
+
+import av
+import numpy as np
+import pytest
+from PIL import Image, ImageFile
+
+from tests.decode.odd_videos import decode_whole, h264, odd_video, pan, remux
+from tests.media import make_image, make_video
+from vstream.decode.geometry import Geometry
+from vstream.decode.image import decode_image
+from vstream.decode.probe import check, probe
+from vstream.errors import SampleError
+
+
+def packet_spans(data):
+    with av.open(io.BytesIO(data)) as container:
+        return [(packet.pos, packet.size) for packet in container.demux() if packet.size]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "empty"),
+        (b"<html>403 Forbidden</html>", "supported kind .*<html>"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "supported kind"),
+        (b"\xff\xd8\xff" + bytes(50), "JPEG"),
+        (b"P6 20000 20000 255 ", "pixels"),
+    ],
+)
+def test_what_is_not_media(data, cause):
+    with pytest.raises(SampleError, match=cause):
+        probe(data)
+
+
+def test_sound_alone():
+    sound, file = io.BytesIO(), io.BytesIO()
+    with wave.open(sound, "wb") as writer:
+        writer.setparams((1, 2, 8000, 0, "NONE", ""))
+        writer.writeframes(bytes(1600))
+    with av.open(io.BytesIO(sound.getvalue())) as source, av.open(file, "w", "mov") as output:
+        output.add_stream_from_template(source.streams.audio[0])
+        output.mux([packet for packet in source.demux() if packet.size])
+    with pytest.raises(SampleError, match="no video stream"):
+        probe(file.getvalue())
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "ffconcat version 1.0\nfile clip.ts\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nclip.ts\n#EXT-X-ENDLIST\n",
+    ],
+)
+def test_a_playlist_does_not_open_the_files_it_names(script, tmp_path, monkeypatch):
+    (tmp_path / "clip.ts").write_bytes(make_video(5, 32, 32, format="mpegts"))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SampleError, match="supported kind"):
+        probe(script.encode())
+    with pytest.raises(SampleError, match="supported kind"):
+        decode_whole(script.encode(), [0], (8, 8))
+
+
+@pytest.mark.parametrize(
+    "kind", ["b-frames", "mkv", "vp9", "mpeg4 in avi", "fragmented", "flv", "gif", "apng"]
+)
+@pytest.mark.parametrize("share", [0.45, 0.9])
+def test_a_video_cut_short(kind, share):
+    data = odd_video(kind).data
+    data = data[: int(len(data) * share)]
+    with pytest.raises(SampleError):
+        probe(data)
+    with pytest.raises(SampleError):
+        decode_whole(data, range(30), (8, 8))
+
+
+def test_a_streamable_mp4_cut_between_packets(tmp_path):
+    path = tmp_path / "clip.mp4"
+    source = av.open(io.BytesIO(h264().data))
+    with source, av.open(path, "w", container_options={"movflags": "faststart"}) as output:
+        output.add_stream_from_template(source.streams.video[0])
+        output.mux([packet for packet in source.demux() if packet.size])
+    data = path.read_bytes()
+    with pytest.raises(SampleError, match="cut short"):
+        probe(data[: packet_spans(data)[20][0]])
+
+
+@pytest.mark.parametrize("kind", ["b-frames", "av1", "mpeg4 in avi"])
+def test_a_damaged_frame_is_not_concealed(kind):
+    data = bytearray(odd_video(kind).data)
+    start, size = packet_spans(data)[1]
+    data[start + size // 3 : start + size] = bytes(size - size // 3)
+    for frames in [4], [6], range(30):  # the frame itself, and those that refer to it
+        with pytest.raises(SampleError, match="damaged"):
+            decode_whole(bytes(data), frames, (8, 8))
+    with pytest.raises(SampleError, match="damaged"):
+        check(bytes(data))
+
+
+def test_a_lost_hevc_reference_frame_is_not_replaced():
+    data = remux([odd_video("hevc").data], lambda packets: packets[:1] + packets[2:])
+    with pytest.raises(SampleError, match="damaged"):
+        decode_whole(data, [2, 7], (8, 8))
+
+
+def test_a_frame_that_the_decoder_drops_does_not_shift_the_others():
+    def blank_one(packets):
+        empty = av.Packet(b"\0\0\0\x02\x09\xf0")  # a delimiter, and no picture
+        empty.pts, empty.dts, empty.time_base = packets[3].pts, packets[3].dts, packets[3].time_base
+        return [*packets[:3], empty, *packets[4:]]
+
+    with pytest.raises(SampleError, match="damaged"):
+        decode_whole(remux([h264().data], blank_one), range(9), (8, 8))
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF"])
+def test_an_image_cut_short(format, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    data = make_image(64, 64, format=format)
+    data = data[: len(data) * 4 // 5]
+    with pytest.raises(SampleError, match=format):
+        probe(data)
+    with pytest.raises(SampleError, match=format):
+        decode_image(data, Geometry.whole((8, 8)), np.empty((3, 8, 8), np.uint8))
+    assert ImageFile.LOAD_TRUNCATED_IMAGES
+
+
+@pytest.mark.parametrize("format", ["WEBP", "AVIF"])
+def test_an_animation_is_not_taken_for_a_still(format):
+    first, second = map(Image.fromarray, pan(2))
+    file = io.BytesIO()
+    first.save(file, format, save_all=True, append_images=[second])
+    with pytest.raises(SampleError, match="animated"):
+        probe(file.getvalue())
+
+
+@pytest.mark.filterwarnings("ignore:::PIL")
+@pytest.mark.parametrize(
+    "kind", ["b-frames", "mkv", "mpeg4 in avi", "ts", "gif", "JPEG", "PNG", "WEBP", "TIFF", "BMP"]
+)
+def test_random_damage_raises_nothing_but_sample_errors(kind):
+    whole = make_image(24, 24, format=kind) if kind.isupper() else odd_video(kind).data
+    draw, refused = random.Random(kind), 0
+    for _ in range(25):
+        data = bytearray(whole)
+        for _ in range(6):
+            data[draw.randrange(-min(900, len(data)), 100)] = draw.randrange(256)
+        try:
+            check(bytes(data))
+        except SampleError:
+            refused += 1
+    assert refused
+
+
+def test_probing_does_not_import_torch():
+    program = "import sys, vstream.decode.probe, vstream.decode.image, shard_tools.transcode\n"
+    subprocess.run(
+        [sys.executable, "-c", program + "assert 'torch' not in sys.modules"], check=True
+    )
