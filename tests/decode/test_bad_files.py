@@ -109,6 +109,18 @@ def test_a_lost_hevc_reference_frame_is_not_replaced():
         decode_whole(data, [2, 7], (8, 8))
 
 
+def test_a_rotation_of_the_first_frame_alone():
+    def turn_first(packets):
+        sei = b"\0\0\0\x07\x06\x2f\x03\x08\x00\x09\x80"  # display orientation: 90 degrees
+        first = av.Packet(sei + bytes(packets[0]))
+        first.pts, first.dts, first.time_base = packets[0].pts, packets[0].dts, packets[0].time_base
+        first.is_keyframe = True
+        return [first, *packets[1:]]
+
+    with pytest.raises(SampleError, match="first frame only"):
+        probe(remux([h264().data], turn_first))
+
+
 def test_a_frame_that_the_decoder_drops_does_not_shift_the_others():
     def blank_one(packets):
         empty = av.Packet(b"\0\0\0\x02\x09\xf0")  # a delimiter, and no picture

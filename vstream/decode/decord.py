@@ -19,7 +19,7 @@ from vstream.decode.scaler import has_alpha
 from vstream.decode.timeline import Timeline, missing_frame
 from vstream.errors import SampleError
 
-_CODECS = frozenset(["h264", "hevc", "vp8", "vp9"])
+_CODECS = frozenset(["h264", "hevc", "mpeg4", "vp8", "vp9"])
 
 
 class DecordDecoder:

@@ -1,14 +1,14 @@
 """Find out what a file is from its content, decoding as little as is exact."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 
 from av.video.frame import VideoFrame
 
 from vstream.decode.container import MAX_PIXELS, Video, open_video
-from vstream.decode.display import Colour, displayed_size, first_frame
-from vstream.decode.frames import all_frames, confirm_count
+from vstream.decode.display import Colour, Orientation, displayed_size, first_frame
+from vstream.decode.frames import all_frames, confirm_count, select_frames
 from vstream.decode.image_file import (
     flatten,
     hdr_transfer,
@@ -82,7 +82,10 @@ def _probe_packets(data: Bytes) -> MediaInfo | None:
         timeline = Timeline.read(video)
         if timeline is None:
             return None
-        info = _describe(video, first_frame(video, timeline.packets[0]))
+        frame = first_frame(video, timeline.packets[0])
+        info = _describe(video, frame)
+        if Orientation.of(frame) != Orientation():
+            _confirm_orientation(frame, select_frames(data, [min(1, len(timeline) - 1)]))
         fps = _mean_rate(video, timeline.times)
         return replace(info, frames=len(timeline), fps=fps, keyframes=len(timeline.keyframes))
 
@@ -99,6 +102,12 @@ def _probe_frames(data: Bytes) -> MediaInfo:
         fps = _mean_rate(video, sorted(times) if len(times) == len(marks) else [])
         keyframes = max(1, sum(key for _, key in marks))
         return replace(info, frames=len(marks), fps=fps, keyframes=keyframes)
+
+
+def _confirm_orientation(first: VideoFrame, later: Iterable[tuple[int, VideoFrame]]) -> None:
+    """A rotation inside the bitstream marks single frames, so windows would disagree on it."""
+    if any(Orientation.of(frame) != Orientation.of(first) for _, frame in later):
+        raise SampleError("the video rotates its first frame only. Re-encode it the right way up")
 
 
 def _describe(video: Video, frame: VideoFrame) -> MediaInfo:

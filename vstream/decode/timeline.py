@@ -18,6 +18,7 @@ VideoPacket: TypeAlias = "Packet[VideoStream]"
 _TIMED_FORMATS = frozenset(["mov", "matroska", "flv"])
 _TIMED_CODECS = frozenset(["h264", "hevc", "vp8", "vp9", "av1"])
 _INTRA_CODECS = frozenset(["mjpeg", "prores", "dnxhd", "huffyuv", "utvideo", "dvvideo"])
+_MAX_PLACEHOLDER_BYTES = 19  # an MPEG-4 packet this small may hold no frame
 _MAX_REORDERING = 16  # the most frames that H.264 and HEVC may send ahead of their turn
 
 
@@ -45,13 +46,14 @@ class Timeline:
         Gives None where only decoding can tell the frames (AVI, MPEG streams, repeated timestamps,
         a stream that starts between keyframes). The container is used up either way.
         """
-        timed = video.format in _TIMED_FORMATS and video.codec in _TIMED_CODECS
-        if not timed and video.codec not in _INTRA_CODECS:
+        if not _has_frame_per_packet(video):
             return None
         packets: list[VideoPacket] = []
         stamps: dict[int, int] = {}
         for packet in read_packets(video):
             if (time := packet.pts) is None:
+                return None
+            if video.codec == "mpeg4" and packet.size <= _MAX_PLACEHOLDER_BYTES:
                 return None
             if not packet.is_discard and not (video.codec == "vp8" and _is_hidden_vp8(packet)):
                 if time in stamps:
@@ -110,6 +112,14 @@ def read_packets(video: Video) -> Iterator[VideoPacket]:
 
 def missing_frame(frame: int, count: int) -> SampleError:
     return SampleError(f"frame {frame} was asked for, but the video shows only {count} frames")
+
+
+def _has_frame_per_packet(video: Video) -> bool:
+    if video.codec == "mpeg4" and video.format in _TIMED_FORMATS:
+        # As FFmpeg and OpenCV write it. Other encoders pack two frames together.
+        return b"Lavc" in (video.stream.codec_context.extradata or b"")
+    timed = video.format in _TIMED_FORMATS and video.codec in _TIMED_CODECS
+    return timed or video.codec in _INTRA_CODECS
 
 
 def _is_hidden_vp8(packet: VideoPacket) -> bool:
