@@ -1,5 +1,6 @@
 """What all commands share: safe printing, the progress bar, and errors without a traceback."""
 
+import io
 import json
 import os
 import re
@@ -88,6 +89,8 @@ def friendly_errors() -> Iterator[None]:
 
     Works as a decorator too. Set VSTREAM_DEBUG=1 to see the traceback.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that lacks a script
     try:
         yield
     except BrokenPipeError:  # as after `| head`; Python would complain again as it exits

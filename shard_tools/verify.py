@@ -54,7 +54,7 @@ def verify(
         size, samples = sum(s.size for s in shards), sum(s.samples for s in shards)
         problems: list[Problem] = []
         with progress("Verifying", size) as advance, ThreadPoolExecutor(_SHARDS_AT_ONCE) as threads:
-            results = threads.map(lambda place: list(_check_shard(*place, options)), places)
+            results = threads.map(lambda at: list(_check_shard(at[0], at[1], options)), places)
             for shard, found in zip(shards, results, strict=True):
                 problems += found
                 advance(shard.size)
@@ -122,10 +122,8 @@ def _check_shard(index: "Index", number: int, options: Mapping[str, Any]) -> Ite
 
     shard, url = index.manifest.shards[number], index.shard_url(number)
     start, stop = index.shard_bounds[number : number + 2].tolist()
-    keys, members = (
-        index.read(name, start, stop).to_pylist() if stop > start else []
-        for name in ("key", "members")
-    )
+    keys = index.read("key", start, stop).to_pylist() if shard.samples else []
+    members = index.read("members", start, stop).to_pylist() if shard.samples else []
     name = display(url)
     try:
         with _open(url, options) as file:

@@ -15,7 +15,7 @@ from vstream.write.sample import TENSORS
 from vstream.write.tensors import RawTensor, list_tensors, to_safetensors
 
 _NPY = b"\x93NUMPY"
-_ANNOTATIONS = ("seg", "keypoint")
+ANNOTATIONS = ("seg", "keypoint")
 _T5 = ("t5", "t5_xxl")
 _NESTED_T5 = ("pickle", "ground_truth", "embeddings", "t5_xxl")
 
@@ -41,7 +41,7 @@ def convert(data: bytes, name: str) -> Converted:
     value = _load(data)
     if name in _T5:
         value = _embedding(value)
-    if name not in _ANNOTATIONS or _is_tensor(value):
+    if name not in ANNOTATIONS or _is_tensor(value):
         leaves = dict(_leaves(value, "" if isinstance(value, dict) else name))
         if tensors := {key: leaf for key, leaf in leaves.items() if _is_tensor(leaf)}:
             values = {key: _as_json(leaf) for key, leaf in leaves.items() if key not in tensors}

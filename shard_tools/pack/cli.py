@@ -59,13 +59,15 @@ def pack(
         bool, _option("Re-encode videos for cheap clips, and shrink photos.", "--transcode")
     ] = False,
     short_side: Annotated[
-        int | None, _option("With --transcode: shrink to this many pixels.")
+        int | None, _option("With --transcode: the most pixels on the shorter side.")
     ] = None,
     fps: Annotated[float | None, _option("With --transcode: the highest frame rate.")] = None,
     keyframe_interval: Annotated[
-        int | None, _option("With --transcode: frames from one keyframe to the next.")
+        int | None, _option("With --transcode: frames from one keyframe to the next. Default: 16.")
     ] = None,
-    quality: Annotated[int | None, _option("With --transcode: the encoder's quality.")] = None,
+    quality: Annotated[
+        float | None, _option("With --transcode: the least PSNR, in dB. Default: 38.")
+    ] = None,
     workers: Annotated[int | None, _option("Processes. Default: one a core.", min=1)] = None,
     timeout: Annotated[
         float | None,

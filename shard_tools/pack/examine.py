@@ -10,11 +10,12 @@ from shard_tools.pack.options import Packing
 from shard_tools.pack.rows import MEDIA_EXTENSIONS, PICKLE_EXTENSIONS, TEXT_COLUMNS, File, Row
 from shard_tools.pack.text import decode_text
 from vstream.decode.interface import MediaInfo
+from vstream.decode.members import gunzip
 from vstream.decode.probe import check, probe
 from vstream.errors import SampleError
 from vstream.format.members import CAPTION, COLUMNS, TENSOR_EXTENSIONS
 from vstream.write.columns import to_json, utf8
-from vstream.write.sample import MAX_MEMBER_BYTES, TENSORS, Facts, check_member, describe
+from vstream.write.sample import TENSORS, Facts, check_member, describe
 
 _ARRAY_EXTENSIONS = TENSOR_EXTENSIONS | PICKLE_EXTENSIONS
 
@@ -128,14 +129,10 @@ def _convert_arrays(sample: Sample, name: str, data: bytes, is_main: bool) -> tu
 
 
 def _gunzip(data: bytes) -> bytes:
-    stream = zlib.decompressobj(wbits=31)
     try:
-        unpacked = stream.decompress(data, MAX_MEMBER_BYTES + 1)
-    except zlib.error as error:
+        return gunzip(data)
+    except (OSError, EOFError, zlib.error) as error:
         raise SampleError(f"the gzip data is damaged ({error})") from error
-    if not stream.eof or stream.unused_data.strip(b"\0"):
-        raise SampleError(f"the gzip data is not one stream of up to {MAX_MEMBER_BYTES:,} bytes")
-    return unpacked
 
 
 def _columns(data: bytes, encoding: str) -> dict[str, Any]:
@@ -156,7 +153,10 @@ def _transcode(sample: Sample, settings: dict[str, Any]) -> None:
         if result.members.get(name) == sample.members[name]
     }
     sample.members, sample.main, sample.psnr = dict(result.members), result.main, result.psnr
-    sample.media = probe(sample.members[sample.main])
+    before, sample.media = sample.media, probe(sample.members[sample.main])
+    by_frame = sample.members.keys() & {f"{name}.{COLUMNS}" for name in arrays.ANNOTATIONS}
+    if by_frame and before and before.frames != sample.media.frames:
+        raise SampleError(f"--fps would put {min(by_frame)} out of step with the frames")
 
 
 def _remark(sample: Sample) -> None:

@@ -21,6 +21,7 @@ from shard_tools.pack.summary import REJECTED_NAME, Summary
 from vstream.errors import StorageError
 from vstream.format.manifest import INDEX_NAME, WORK_FOLDER, Manifest, shard_name
 from vstream.storage.store import user_cache_folder
+from vstream.write.columns import ColumnKinds
 from vstream.write.folder import PARTIAL, Folder, LocalFolder
 from vstream.write.publish import (
     RECEIPT,
@@ -124,11 +125,13 @@ class Output:
         append: bool,
     ) -> Summary:
         """Make a dataset of the shards at `stems`, unless they hold no sample."""
-        summary, rejections = Summary(), []
+        summary, kinds, rejections = Summary(), ColumnKinds(), []
         for stem in stems:
             receipt = read_receipt(self.folder, stem)
             summary.add(receipt.rows.num_rows, receipt.size, receipt.notes)
+            kinds.merge(receipt.kinds)
             rejections += [(row["row"], _json_line(row)) for row in receipt.notes["rejected"]]
+        summary.mixed_columns = kinds.mixed()
         rejected = b"".join(line for _, line in sorted(rejections))
         if append and old:
             rejected = (self.folder.read(REJECTED_NAME) or b"") + rejected

@@ -27,6 +27,7 @@ class Summary:
     rejected: int = 0
     examples: list[dict[str, Any]] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
+    mixed_columns: list[str] = field(default_factory=list)
     psnr_sum: float = 0.0
     psnr_count: int = 0
     psnr_least: float | None = None
@@ -60,6 +61,8 @@ class Summary:
         for remark, message in _REMARKS.items():
             if remark in self.counts:
                 warn(message.format(count(self.counts[remark], "sample")))
+        for name in self.mixed_columns:
+            warn(f"The column {name!r} mixes kinds of values, so the index holds it as text.")
         if self.rejected:
             say(f"Rejected {count(self.rejected, 'row')}:", "red")
             for example in self.examples:

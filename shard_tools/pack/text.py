@@ -16,7 +16,7 @@ _MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 ]
-_UNDECODED = re.compile("[\0\udc80-\udcff]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def _encoding(start: bytes, unmarked: str) -> str:
@@ -45,7 +45,12 @@ def read_pieces(path: Path, encoding: str, size: int = MAX_ROW_CHARACTERS + 1) -
     with path.open(encoding=encoding, errors="surrogateescape") as file:
         try:
             while piece := file.readline(size):
-                if "\0" in piece or (not piece.isascii() and _UNDECODED.search(piece)):
+                if "\0" in piece:
+                    raise FormatError(
+                        f"{path}, line {line}: found a NUL character. Remove it, or if the file "
+                        "is UTF-16, pass --encoding utf-16-le."
+                    )
+                if not piece.isascii() and _UNDECODED.search(piece):
                     raise UnicodeError
                 # Files joined with `cat` keep their marks, and DOS tools end a file with Ctrl-Z.
                 yield piece.removeprefix("\ufeff").removesuffix("\x1a")

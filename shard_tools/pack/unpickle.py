@@ -66,7 +66,8 @@ class _Dict(dict[Any, Any]):
 
 class _Dtype:
     def __init__(self, code: str, *flags: object) -> None:
-        self.code, self.order = code, "="
+        self.code = code
+        self.order: Any = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.order = state[1]
@@ -78,7 +79,7 @@ class _Dtype:
         return dtype
 
 
-@dataclass
+@dataclass(eq=False)  # hashable, as a NumPy number may be a dict's key
 class _Array:
     data: Any = None
     dtype: Any = None

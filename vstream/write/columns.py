@@ -18,6 +18,7 @@ _TYPES = {
     "int": pa.int64(),
     "float": pa.float64(),
     "text": pa.string(),
+    "mixed": pa.string(),
 }
 _KINDS = {type(None): "null", bool: "bool", float: "float", str: "text"}
 _LIST = "list of "
@@ -71,6 +72,9 @@ class ColumnKinds:
         if name in self.kinds or len(self.kinds) < MAX_COLUMNS:
             self.kinds[name] = _wider(self.kinds.get(name, "null"), kind)
 
+    def mixed(self) -> list[str]:
+        return [name for name, kind in self.kinds.items() if kind == "mixed"]
+
     def fields(self) -> list[pa.Field]:
         return [pa.field(name, _arrow_type(kind)) for name, kind in self.kinds.items()]
 
@@ -100,7 +104,7 @@ def _wider(first: str, second: str) -> str:
         return second
     if first.startswith(_LIST) and second.startswith(_LIST):
         return _LIST + _wider(first.removeprefix(_LIST), second.removeprefix(_LIST))
-    return "float" if {first, second} == {"int", "float"} else "text"
+    return "float" if {first, second} == {"int", "float"} else "mixed"
 
 
 def _arrow_type(kind: str) -> pa.DataType:
@@ -110,7 +114,7 @@ def _arrow_type(kind: str) -> pa.DataType:
 def _as_kind(value: Any, kind: str) -> Any:
     if value is None or kind == "int":
         return value
-    if kind == "text":
+    if kind in ("text", "mixed"):
         return value if isinstance(value, str) else _encode(value)
     if kind == "float":
         return float(value)

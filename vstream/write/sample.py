@@ -71,9 +71,10 @@ def describe(
         for tensor in list_tensors(data)
     ]
     if media:
-        size = (media.width, media.height, media.frames)
-        coding = (media.fps, media.codec, media.keyframes, media.hdr)
-        return Facts(media.type, main, *size, *coding, tuple(tensors))
+        measures = (media.width, media.height, media.frames, media.fps)
+        return Facts(
+            media.type, main, *measures, media.codec, media.keyframes, media.hdr, tuple(tensors)
+        )
     if not main:
         return Facts(tensors=tuple(tensors))
     own = [tensor for tensor in tensors if tensor[0] == main]

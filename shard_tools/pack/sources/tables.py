@@ -16,7 +16,10 @@ from shard_tools.terminal import warn
 from vstream.errors import FormatError, SampleError
 
 _HEADER_LINES = 30
-_MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "-"])
+# In a column of numbers these mean no value. JSON has no infinity either.
+_MISSING = frozenset(
+    ["", "-", "na", "n/a", "nan", "null", "none", "inf", "-inf", "#n/a", "#div/0!", "#value!"]
+)
 # A leading zero marks an identifier, such as 007, and so do more digits than a number holds.
 _WHOLE = r"[-+]?(?:0|[1-9][0-9]{0,17})"
 _EXPONENT = r"(?:[eE][-+]?[0-9]{1,3})?"
@@ -29,7 +32,7 @@ _KINDS: dict[str, tuple[re.Pattern[str], Callable[[str], Any]]] = {
     ),
     "truth": (re.compile("true|false", re.IGNORECASE), lambda cell: cell.lower() == "true"),
 }
-_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _NUMBER_LIKE = re.compile(r"[-+\u2212($€£]*(?!0[0-9])[0-9][0-9.,'\s]*[%)$€£-]?")
 
 
@@ -52,24 +55,30 @@ class _Column:
     def __init__(self) -> None:
         self.kinds = list(_KINDS)
         self.cells = self.number_like = 0
-        self.has_plain_comma = False
-        self.odd: tuple[int, str] | None = None
+        self.has_clear_decimal = False  # one that cannot be a thousands mark, as in 1,234
+        self.doubt: tuple[int, str] | None = None
+
+    @property
+    def kind(self) -> str | None:
+        return self.kinds[0] if self.kinds and self.cells else None
 
     def observe(self, line: int, cell: str) -> None:
         if cell.lower() in _MISSING:
             return
         self.cells += 1
-        self.kinds = [kind for kind in self.kinds if _KINDS[kind][0].fullmatch(cell)]
-        self.number_like += bool(self.kinds or _NUMBER_LIKE.fullmatch(cell))
-        if self.kinds == ["comma"] and "," in cell and not _GROUPED.fullmatch(cell):
-            self.has_plain_comma = True
-        elif self.odd is None and ((self.kinds == ["comma"] and "," in cell) or not self.kinds):
-            self.odd = line, cell
+        fitting = [kind for kind in self.kinds if _KINDS[kind][0].fullmatch(cell)]
+        if _GROUPED.fullmatch(cell):
+            self.doubt = self.doubt or (line, cell)
+        elif fitting and ("." in cell or "," in cell):
+            self.has_clear_decimal = True
+        if self.kinds and not fitting:
+            self.doubt = line, cell
+        self.kinds = fitting
+        self.number_like += bool(fitting or _NUMBER_LIKE.fullmatch(cell))
 
-    def parser(self, delimiter: str) -> Callable[[str], Any] | None:
-        # With no other sign of decimal commas, 1,234 may be a thousand and more.
-        unsure = self.kinds == ["comma"] and not self.has_plain_comma and delimiter != ";"
-        return _KINDS[self.kinds[0]][1] if self.kinds and self.cells and not unsure else None
+    def parser(self, decimal_marks: set[str | None]) -> Callable[[str], Any] | None:
+        unsure = self.doubt and not self.has_clear_decimal and decimal_marks != {self.kind}
+        return _KINDS[self.kind][1] if self.kind and not unsure else None
 
 
 def read_table(path: Path, encoding: str, known: Collection[str]) -> Records:
@@ -88,12 +97,14 @@ def read_table(path: Path, encoding: str, known: Collection[str]) -> Records:
             raise
         layout.quotes = False  # most programs write TSV with quotes as ordinary characters
         columns = _survey(path, encoding, layout, known)
-    parsers = {number: column.parser(layout.delimiter) for number, column in columns.items()}
+    marks = {column.kind for column in columns.values() if column.has_clear_decimal} - {None}
+    marks = marks or {"comma" if layout.delimiter == ";" else "point"}
+    parsers = {number: column.parser(marks) for number, column in columns.items()}
     for number, column in columns.items():
-        if column.odd and not parsers[number] and 2 * column.number_like > column.cells:
+        if column.doubt and not parsers[number] and 2 * column.number_like > column.cells:
             warn(
-                f"{path}, line {column.odd[0]}: the column {names[number]!r} is kept as text, as "
-                f"{column.odd[1]!r:.60} is not clearly a number. Write numbers as 1234.5."
+                f"{path}, line {column.doubt[0]}: the column {names[number]!r} is kept as text, as "
+                f"{column.doubt[1]!r:.60} is not clearly a number. Write numbers as 1234.5."
             )
     used = [
         (number, name, parsers.get(number))
@@ -144,6 +155,8 @@ def _find_header(path: Path, encoding: str, known: Collection[str]) -> _Layout:
                     best, layout = score, _Layout(delimiter, reader.line_num, names)
     if layout is None:
         first = next((line.strip() for line in lines if line.strip()), "")
+        if not first:
+            raise FormatError(f"{path} is empty, or starts with {_HEADER_LINES} empty lines.")
         raise FormatError(
             f"{path}: found no header with a known column; the first line is {first!r:.200}. "
             "Name the columns file_path and text, or pass --path-column and --text-column."

@@ -1,0 +1,130 @@
+"""Ways to run the packer, and readers of its output that share no code with it."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import torch
+from typer.testing import CliRunner
+
+from shard_tools.pack.cli import app
+from shard_tools.pack.examine import examine
+from shard_tools.pack.options import Packing, Reading
+from shard_tools.pack.rows import Row
+from shard_tools.pack.sources.detect import open_source
+from tests.media import make_image, make_video
+from vstream.errors import SampleError
+
+JPEG = make_image(16, 24)
+PNG = make_image(24, 16, format="PNG")
+VIDEO = make_video(5, 32, 48)
+COMMAND = [sys.executable, "-c", "from shard_tools.pack.cli import main; main()"]
+
+
+def write(root, files):
+    for name, content in files.items():
+        path = Path(root, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return Path(root)
+
+
+def saved(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file, **options)
+    return file.getvalue()
+
+
+def tar_of(entries, mode="w"):
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode=mode) as archive:
+        for name, data in entries:
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+    return file.getvalue()
+
+
+def mixed_list(root, count=24, first=0):
+    """A JSON Lines list of images of three shapes and videos, with a score column."""
+    files, lines = {}, []
+    for number in range(first, first + count):
+        name = f"{number}.mp4" if number % 4 == 3 else f"{number}.jpg"
+        shape = [(16, 32), (16, 16), (32, 16), None][number % 4]
+        files[name] = make_image(*shape, seed=number) if shape else VIDEO
+        lines.append(json.dumps({"file_path": name, "text": f"no. {number}", "score": number / 2}))
+    return write(root, files | {"list.jsonl": "\n".join(lines)}) / "list.jsonl"
+
+
+def pack(*arguments, status=0):
+    """Run the command in this process, with one worker. Returns what it printed."""
+    result = CliRunner().invoke(
+        app, ["--workers", "1", *map(str, arguments)], catch_exceptions=False
+    )
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def run(*arguments, env=None, **options):
+    """Run the command as a process of its own."""
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        **options,
+    )
+
+
+def site_hook(folder, code):
+    """The environment in which every Python process runs `code` as it starts."""
+    return {"PYTHONPATH": str(write(folder, {"sitecustomize.py": code}))}
+
+
+def examined(source, **options):
+    """Each row's sample, or its place and the reason that it is rejected. Starts no process."""
+    reading = Reading(**options)
+    scratch = Path(source).parent / ".out" / "work"
+    results = []
+    for row in open_source(str(source), reading, scratch).rows:
+        try:
+            packing = Packing(1, encoding=reading.encoding)
+            results.append(examine(Row.decode(row.encode()), packing))
+        except SampleError as error:
+            results.append(f"{row.where}: {error}")
+    return results
+
+
+def contents(folder):
+    return {path.name: path.is_file() and path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def manifest(folder):
+    return json.loads(Path(folder, "vstream.json").read_text())
+
+
+def index(folder):
+    return pq.read_table(Path(folder, manifest(folder)["index"])).to_pylist()
+
+
+def rejected(folder):
+    return [json.loads(line) for line in Path(folder, "rejected.jsonl").read_bytes().splitlines()]
+
+
+def captions(folder):
+    """Each key's caption, read by `tarfile` from the shards that the manifest names."""
+    found = {}
+    for shard in manifest(folder)["shards"]:
+        with tarfile.open(Path(folder, shard["path"])) as archive:
+            for entry in archive:
+                key, _, member = entry.name.partition(".")
+                if member == "txt":
+                    assert key not in found
+                    found[key] = archive.extractfile(entry).read().decode()
+    assert sorted(found) == sorted(row["key"] for row in index(folder))
+    return found

@@ -1,0 +1,77 @@
+"""Damaged input gives rows or a message, never another exception. FUZZ_ROUNDS runs it longer."""
+
+import contextlib
+import io
+import json
+import os
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save
+
+from shard_tools.pack.arrays import convert
+from tests.pack.helpers import JPEG, examined, saved, tar_of, write
+from vstream.errors import FormatError, SampleError
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
+TOKENS = [bytes([byte]) for byte in b'"[]{},;\n\r\t\0\xff\\09-.']
+ROW = {"path": "a.jpg", "text": "é", "n": 1.5, "object_file_path": ["a.jpg"]}
+LISTS = {
+    "l.csv": 'title\npath,text,n,object_file_path\na.jpg,"x, ""y""",1.5,["a.jpg"]\na.jpg,é,2,\n',
+    "l.tsv": "path\ttext\tn\na.jpg\tx\t1,5\n".encode("utf-16"),
+    "l.json": json.dumps([ROW, ROW], indent=1),
+    "l.jsonl": f"{json.dumps(ROW)}\n" * 2,
+    "videos.txt": "a.jpg\na.jpg\n",
+    "s.tar": tar_of([("a.txt", b"x"), ("é.json", b"{}")])[:3584],
+    "s.tgz": tar_of([("a.txt", b"x"), ("a.json", b"{}")], "w:gz"),
+}
+
+
+def _numpy_file(saver, array):
+    file = io.BytesIO()
+    saver(file, array)
+    return file.getvalue()
+
+
+TENSORS = {
+    "safetensors": save({"a": torch.ones(2, 3), "b": torch.ones(1).bfloat16()}),
+    "npy": _numpy_file(np.save, np.ones((2, 3))),
+    "npz": _numpy_file(np.savez_compressed, np.ones((2, 3))),
+    "pt": saved({"a": torch.ones(2, 3).t()}),
+    "legacy": saved(torch.ones(2, 3), _use_new_zipfile_serialization=False),
+    "pickle": pickle.dumps({"a": [np.ones((2, 3))], 1: (b"x", np.float32(2))}),
+}
+
+
+def mutations(seed, original):
+    rng = random.Random(seed)
+    for _ in range(ROUNDS):
+        data = bytearray(original.encode() if isinstance(original, str) else original)
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(data) + 1)
+            new = rng.choice([b"", rng.choice(TOKENS), rng.randbytes(1), data[at // 2 :][:9]])
+            data[at : at + rng.choice([0, 1, 1, 1, 8, 9999])] = new
+        yield bytes(data)
+
+
+@pytest.mark.parametrize("name", LISTS)
+def test_lists(tmp_path, name):
+    write(tmp_path, {"a.jpg": JPEG, "prompts.txt": "a\nb\n"})
+    survivors = 0
+    for data in mutations(name, LISTS[name]):
+        with contextlib.suppress(FormatError):
+            survivors += bool(examined(write(tmp_path, {name: data}) / name))
+    assert 0 < survivors < ROUNDS
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", TENSORS)
+def test_tensor_files(name):
+    survivors = 0
+    for data in mutations(name, TENSORS[name]):
+        with contextlib.suppress(SampleError):
+            survivors += bool(convert(data, "x"))
+    assert 0 < survivors < ROUNDS
