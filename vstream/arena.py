@@ -62,14 +62,18 @@ class Arena:
 
     def trim(self) -> None:
         """Give the system all that is not in use, since one kept batch keeps the whole file."""
-        with self._lock:
+        # A loader can be collected, and so closed, on a thread that is inside `allocate`.
+        if not hasattr(mmap, "MADV_REMOVE") or not self._lock.acquire(timeout=1):
+            return
+        try:
             self._collect()
-            for segment in self._segments if hasattr(mmap, "MADV_REMOVE") else ():
+            for segment in self._segments:
                 for start, stop in segment.free:
-                    try:
-                        segment.memory.madvise(mmap.MADV_REMOVE, start, stop - start)
-                    except OSError:  # some sandboxes lack it; the memory then goes with the file
-                        return
+                    segment.memory.madvise(mmap.MADV_REMOVE, start, stop - start)
+        except OSError:
+            pass  # some sandboxes lack it; the memory then goes with the file
+        finally:
+            self._lock.release()
 
     def _first_fit(self, size: int) -> tuple[_Segment, int]:
         for segment in self._segments:

@@ -56,6 +56,7 @@ class Pool(Engine):
     ) -> None:
         super().__init__(chain, reads, outputs, tally)
         self._context, self._on_batch, self._closed = context, on_batch, False
+        self._closing = threading.RLock()  # no worker may start unseen by `close`
         self._jobs: queue.SimpleQueue[Callable[[int], None] | None] = queue.SimpleQueue()
         self._workers: list[WorkerProcess | None] = [None] * workers
         self._seconds: dict[int, float] = {}  # a sample, for each queue
@@ -87,7 +88,8 @@ class Pool(Engine):
         return Ticket(work, size, [assembly.batch], assembly.batch.result)
 
     def close(self) -> None:
-        self._closed = True
+        with self._closing:
+            self._closed = True
         for worker in self._workers:
             self._jobs.put(None)
             if worker:
@@ -104,16 +106,15 @@ class Pool(Engine):
         while job := self._jobs.get():
             job(seat)
             del job  # or the last batch would stay in memory
-        if worker := self._workers[seat]:
-            worker.kill()
 
     def _worker(self, seat: int) -> WorkerProcess:
-        if self._closed:
-            raise VstreamError("The loader was closed.")
-        worker = self._workers[seat] or WorkerProcess(
-            self.chain, (self.reads, self.outputs), self._context
-        )
-        self._workers[seat] = worker
+        if worker := self._workers[seat]:
+            return worker
+        with self._closing:
+            if self._closed:
+                raise VstreamError("The loader was closed.")
+            worker = WorkerProcess(self.chain, (self.reads, self.outputs), self._context)
+            self._workers[seat] = worker
         return worker
 
     def _fill(self, assembly: _Assembly, start: int, stop: int, seat: int) -> None:

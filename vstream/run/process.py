@@ -42,7 +42,7 @@ class WorkerProcess:
         status = arenas[0].allocate(16)
         self._stage = status.array.view(np.float64)
         self._stage[:] = 0
-        self._sent, self._lock = 0.0, threading.Lock()
+        self._sent, self._lock = 0.0, threading.RLock()
         files = [arena.file for arena in arenas]
         with _starting:
             self._connection, theirs = context.Pipe()

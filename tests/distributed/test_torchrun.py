@@ -1,0 +1,52 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.distributed.trainer import KILLED_AT, SAVED_AT
+
+
+def torchrun(ranks, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    return subprocess.run(
+        [*launcher, Path(__file__).with_name("trainer.py"), *arguments],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        capture_output=True,
+        text=True,
+    )
+
+
+def global_steps(folder, mode):
+    """Each step's keys over all ranks, after checking that the ranks had one shape."""
+    logs = [path.read_text().splitlines() for path in folder.glob(f"{mode}-*.jsonl")]
+    steps = [[json.loads(line) for line in lines] for lines in zip(*logs, strict=True)]
+    assert all(shape == step[0][0] for step in steps for shape, _ in step)
+    return [sorted(key for _, keys in step for key in keys) for step in steps]
+
+
+def test_a_killed_job_resumes_on_more_ranks(media, tmp_path):
+    killed = torchrun(2, media, tmp_path, "first")
+    assert "SIGKILL" in killed.stderr, killed.stderr
+    resumed = torchrun(3, media, tmp_path, "second")
+    assert resumed.returncode == 0, resumed.stderr
+    first, second = global_steps(tmp_path, "first"), global_steps(tmp_path, "second")
+    assert len(first) == KILLED_AT
+    assert second[: KILLED_AT - SAVED_AT] == first[SAVED_AT:]
+    seen = [key for step in first[:SAVED_AT] + second for key in step]
+    assert sorted(seen) == [f"{n:09d}" for n in range(42)]
+
+
+def test_a_shared_place_gives_equal_tensors_and_a_seed_per_rank_is_refused(media, tmp_path):
+    result = torchrun(4, media, tmp_path, "sequence-parallel")
+    assert result.returncode == 0, result.stderr
+    digests, refusals = zip(
+        *(json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)), strict=True
+    )
+    assert digests[0] == digests[1] != digests[2] == digests[3]
+    assert len(digests[0]) == len(digests[2]) == 8
+    assert sum("the shuffle seed is" in (refusal or "") for refusal in refusals) == 3

@@ -1,0 +1,138 @@
+import json
+import shutil
+from itertools import islice
+
+import pytest
+
+import vstream
+from tests.loader.batches import keys, same
+from vstream import StateError, WebLoader
+
+
+@pytest.fixture
+def make(media):
+    def make(size=4, seed=0, tail="pad", folder=media, **place):
+        dataset = vstream.Dataset(folder).shuffle(seed=seed).batch(size, tail=tail)
+        return WebLoader(dataset.split(**place))
+
+    return make
+
+
+@pytest.fixture
+def epochs(make):
+    loader = make()
+    return [keys(loader) for _ in range(3)]
+
+
+def after(loader, batches):
+    list(islice(loader, batches))
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+def test_each_loop_is_the_next_epoch(make, epochs):
+    assert epochs[0] != epochs[1]
+    loader = make()
+    loader.sampler.set_epoch(2)
+    assert keys(loader) == epochs[2]
+    loader.set_epoch(2)
+    assert keys(loader) == epochs[2]
+
+
+def test_taking_len_batches_finishes_the_epoch(make, epochs):
+    loader = make()
+    assert after(loader, len(loader))["epoch"] == 0
+    assert keys(loader) == epochs[1]
+
+
+def test_a_state_at_the_end_replays_nothing(make, epochs):
+    state = after(make(), 11)
+    plain, pinned = make(), make()
+    plain.load_state_dict(state)
+    assert keys(plain) == epochs[1]
+    pinned.load_state_dict(state)
+    pinned.set_epoch(0)
+    assert keys(pinned) == []
+    assert keys(pinned) == epochs[1]
+
+
+def test_set_epoch_keeps_a_restored_position_even_after_a_peek(make, epochs):
+    first = make()
+    seen = keys(islice(first, 3))
+    loader = make()
+    early = iter(loader)  # takes its position at its first `next`
+    loader.load_state_dict(first.state_dict())
+    assert keys([next(early)]) == epochs[0][len(seen) : len(seen) + 4]
+    loader.set_epoch(0)
+    assert len(loader) == 11
+    assert seen + keys(loader) == epochs[0]
+    assert keys(loader) == epochs[1]
+
+
+@pytest.mark.filterwarnings("error:The last loop")
+def test_a_loop_left_early_starts_again(make, epochs):
+    loader = make()
+    next(iter(loader))
+    list(islice(loader, 2))
+    with pytest.warns(UserWarning, match="left after 2 batches"):
+        assert keys(loader) == epochs[0]
+    list(islice(loader, 2))
+    loader.set_epoch(2)
+    assert keys(loader) == epochs[2]
+
+
+def test_an_overtaken_loop_says_so(make):
+    loader = make()
+    old = iter(loader)
+    next(old), next(iter(loader))
+    with pytest.raises(RuntimeError, match="make two loaders"):
+        next(old)
+
+
+def test_resume_repeats_pixels_and_draws_exactly(dataset):
+    dataset = dataset.map(vstream.transforms.DropText(0.5)).batch(4)
+    whole = list(WebLoader(dataset, num_workers=0))
+    with WebLoader(dataset, num_workers=2) as first, WebLoader(dataset, num_workers=1) as second:
+        second.load_state_dict(after(first, 5))
+        assert same(list(second), whole[5:])
+
+
+@pytest.mark.parametrize("tail", ["pad", "keep"])
+def test_ranks_share_a_state_and_resume_on_another_world_size(make, tail):
+    before = [make(2, tail=tail, rank=rank, world_size=4) for rank in range(4)]
+    seen = [key for loader in before for key in keys(islice(loader, 2))]
+    [state] = {json.dumps(loader.state_dict()) for loader in before}
+    ends = set()
+    for rank in range(7):
+        loader = make(1, tail=tail, rank=rank, world_size=7)
+        loader.load_state_dict(json.loads(state))
+        length, batches = len(loader), list(loader)
+        assert length == len(loader) == 2 + len(batches)
+        seen += keys(batches)
+        ends.add(json.dumps(loader.state_dict()))
+    assert sorted(seen) == [f"{n:09d}" for n in range(42)]
+    assert len(ends) == 1
+
+
+def test_a_state_follows_content_and_not_paths(make, media, latents, epochs, tmp_path):
+    state = after(make(), 3)
+    make(folder=shutil.copytree(media, tmp_path / "copy")).load_state_dict(state)
+    with pytest.raises(StateError, match="stored samples is 40 here and 42 in the state"):
+        make(folder=latents).load_state_dict(state)
+    with pytest.raises(StateError, match="seed is 1 here and 0 in the state"):
+        make(seed=1).load_state_dict(state)
+    with pytest.raises(StateError, match="Upgrade vstream"):
+        make().load_state_dict(state | {"version": 2})
+    with pytest.raises(StateError, match="not a vstream loader state"):
+        make().load_state_dict({"loader": state})
+    loader = make()
+    loader.load_state_dict(state | {"data": "other"}, on_change="next-epoch")
+    assert keys(loader) == epochs[1]
+
+
+def test_the_place_comes_from_the_launcher(make, monkeypatch):
+    expected = keys(make(rank=2, world_size=3))
+    loader = make()
+    assert len(loader) == 11
+    monkeypatch.setenv("RANK", "2")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    assert keys(loader) == expected
