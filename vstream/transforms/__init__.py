@@ -1,5 +1,39 @@
-"""Parts for `.map`, which seeds their draws by the sample and the epoch."""
+"""Parts for `.map`, which seeds their draws by the sample and the epoch, and for `.on_device`."""
 
-from vstream.transforms.text import DropText
+from vstream.transforms.camera import CameraPoses, PluckerRays
+from vstream.transforms.diffusion import DropLabel, Noise, Timestep
+from vstream.transforms.hints import Blur, Edges, LowResolution
+from vstream.transforms.keypoints import Keypoints
+from vstream.transforms.latents import Patchify, SampleLatent, SkipExtremes
+from vstream.transforms.masks import InpaintMask, MaskedPixels
+from vstream.transforms.pixels import DitCrop, Normalize, RandomFlip, ReflectPad
+from vstream.transforms.references import ReferenceFrame, Subjects
+from vstream.transforms.segments import Segments
+from vstream.transforms.text import DropEmbedding, DropText, PadEmbedding
 
-__all__ = ["DropText"]
+__all__ = [
+    "Blur",
+    "CameraPoses",
+    "DitCrop",
+    "DropEmbedding",
+    "DropLabel",
+    "DropText",
+    "Edges",
+    "InpaintMask",
+    "Keypoints",
+    "LowResolution",
+    "MaskedPixels",
+    "Noise",
+    "Normalize",
+    "PadEmbedding",
+    "Patchify",
+    "PluckerRays",
+    "RandomFlip",
+    "ReferenceFrame",
+    "ReflectPad",
+    "SampleLatent",
+    "Segments",
+    "SkipExtremes",
+    "Subjects",
+    "Timestep",
+]

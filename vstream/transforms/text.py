@@ -1,10 +1,13 @@
-"""Captions."""
+"""Captions and their embeddings."""
 
 import random
 from dataclasses import dataclass
-from typing import Any
+
+import torch
 
 from vstream import checks
+from vstream.errors import Skip
+from vstream.transforms.view import Sample, member
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class DropText:
     def __post_init__(self) -> None:
         checks.fraction("p", self.p)
 
-    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, sample: Sample) -> Sample:
         text = sample["text"]
         if isinstance(text, str):
             return sample | {"text": self._draw(text)}
@@ -24,3 +27,41 @@ class DropText:
 
     def _draw(self, text: str) -> str:
         return "" if random.random() < self.p else text
+
+
+@dataclass(frozen=True)
+class DropEmbedding:
+    """Make the tensor under `key` zero with probability `p`, for classifier-free guidance."""
+
+    key: str
+    p: float
+
+    def __post_init__(self) -> None:
+        checks.fraction("p", self.p)
+
+    def __call__(self, sample: Sample) -> Sample:
+        if random.random() >= self.p:
+            return sample
+        return sample | {self.key: torch.zeros_like(member(sample, self.key))}
+
+
+@dataclass(frozen=True)
+class PadEmbedding:
+    """Cut or zero-pad `[L, D]` to `[length, D]`. `<key>_mask` is true on the real rows."""
+
+    key: str
+    length: int = 512
+
+    def __post_init__(self) -> None:
+        checks.whole("length", self.length)
+
+    def __call__(self, sample: Sample) -> Sample:
+        rows = member(sample, self.key)
+        if not isinstance(rows, torch.Tensor):
+            raise Skip(f"its {self.key!r} is a {type(rows).__name__}, not one tensor")
+        if rows.ndim != 2 and (rows.ndim != 3 or len(rows) != 1):
+            raise Skip(f"its {self.key!r} has the shape {list(rows.shape)}, not [L, D]")
+        rows = rows.flatten(end_dim=-2)[: self.length]
+        padded = torch.nn.functional.pad(rows, (0, 0, 0, self.length - len(rows)))
+        mask = torch.arange(self.length) < len(rows)
+        return sample | {self.key: padded, f"{self.key}_mask": mask}

@@ -1,0 +1,59 @@
+"""What all recipes share."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow.compute as pc
+import torch
+
+from vstream.dataset import Dataset
+from vstream.index.sources import Source
+
+Data = Source | Dataset
+Sample = dict[str, Any]
+Options = Mapping[str, Any] | None
+
+_LABELS = ("__key__", "source_path", "source_name", "is_padding", "is_replacement")
+
+
+def opened(source: Data) -> Dataset:
+    return source if isinstance(source, Dataset) else Dataset(source)
+
+
+def labels(sample: Sample) -> Sample:
+    """What a recipe's batch holds beside the keys of the system that it replaces."""
+    return {key: sample[key] for key in _LABELS if key in sample}
+
+
+def tail(drop_last: bool) -> str:
+    return "drop" if drop_last else "pad"
+
+
+def as_type(value: torch.Tensor | list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    """Samples that were stored with different dtypes reach the device as a list."""
+    if isinstance(value, torch.Tensor):
+        return value.to(dtype)
+    return torch.stack([tensor.to(dtype) for tensor in value])
+
+
+def only_tensors(dataset: Dataset, recipe: str) -> Dataset:
+    if others := set(pc.unique(dataset.columns("type")["type"]).to_pylist()) - {"tensor"}:
+        raise ValueError(
+            f"{recipe} reads tensors, and the dataset has samples of type {min(others)!r}. Pack "
+            "the latents, or pass Dataset(...).filter(pc.field('type') == 'tensor')."
+        )
+    return dataset
+
+
+def stored_shapes(dataset: Dataset) -> list[tuple[int, int, int]]:
+    """Each (frames, height, width) that occurs, sorted."""
+    sides = ["frames", "height", "width"]
+    found = dataset.columns(*sides).group_by(sides, use_threads=False).aggregate([])
+    return sorted(zip(*(found[side].to_pylist() for side in sides), strict=True))
+
+
+def megatron_group() -> Any:
+    """The data-parallel group, if the trainer has set up Megatron's."""
+    state = sys.modules.get("megatron.core.parallel_state")
+    return state.get_data_parallel_group() if state and state.is_initialized() else None

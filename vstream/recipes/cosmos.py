@@ -1,0 +1,173 @@
+"""Cosmos Transfer1: a window of video, one control hint and T5 embeddings."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vstream import checks, transforms
+from vstream.arrays import Floats, Ints
+from vstream.dataset import Dataset
+from vstream.decode.geometry import Geometry
+from vstream.errors import Skip
+from vstream.plan.buckets import Bucket
+from vstream.recipes.common import Data, Options, Sample, as_type, labels, opened, tail
+
+Size = tuple[int, int]
+
+_COMPUTED = ("edge", "vis", "upscale")
+_STORED = ("depth", "seg", "keypoint", "hdmap", "lidar")
+HINT_KEYS = tuple(f"control_input_{hint}" for hint in (*_COMPUTED, *_STORED))
+
+_ASPECTS = {"16,9": 16 / 9, "4,3": 4 / 3, "1,1": 1.0, "3,4": 3 / 4, "9,16": 9 / 16}
+# (height, width) of the first three aspects; the other two are these, turned.
+_SIZES = {
+    "1080": [(1056, 1920), (1056, 1440), (1024, 1024)],
+    "720": [(704, 1280), (704, 960), (960, 960)],
+    "512": [(384, 640), (512, 640), (512, 512)],
+    "480": [(432, 768), (480, 640), (480, 480)],
+    "256": [(192, 320), (256, 320), (256, 256)],
+}
+_TEXT_LENGTH = 512
+
+
+def cosmos_transfer(
+    source: Data,
+    *,
+    batch_size: int,
+    seed: int = 0,
+    hint_key: str = "control_input_vis",
+    num_frames: int = 121,
+    resolution: str | int = "720",
+    is_train: bool = True,
+    validation_fraction: float = 0.01,
+    t5_mask_all_ones: bool = True,
+    group: Any = None,
+    drop_last: bool = False,
+    decoding: Options = None,
+) -> Dataset:
+    """The batches of Cosmos Transfer1's example dataset. See docs/recipes/cosmos.md."""
+    hint = checks.one_of("hint_key", hint_key, HINT_KEYS).removeprefix("control_input_")
+    shapes = _shapes(checks.one_of("resolution", str(resolution), _SIZES))
+    frames = checks.whole("num_frames", num_frames)
+    dataset = opened(source)
+    if checks.fraction("validation_fraction", validation_fraction):
+        dataset = dataset.holdout(validation_fraction)[0 if is_train else 1]
+    dataset = (
+        (dataset.shuffle(seed=seed) if is_train else dataset)
+        .bucket(
+            table=[Bucket(frames, *shape, "video") for shape in shapes],
+            assign=_assign,
+            start="random" if is_train else "first",
+            fit=_SourceCrop(is_train) if hint == "upscale" else "pad",
+        )
+        .decode(only=["t5_xxl", *([hint] if hint in _STORED else [])], **(decoding or {}))
+        .map(transforms.PadEmbedding("t5_xxl", _TEXT_LENGTH))
+        .map(_hint_maker(hint, is_train))
+        .map(transforms.ReflectPad(("pixel_values", hint)))
+        .map(_Describe(hint, t5_mask_all_ones))
+        .batch(batch_size, tail=tail(drop_last))
+        .on_device(_finish)
+    )
+    return dataset if group is None else dataset.split(group=group)
+
+
+def _shapes(resolution: str) -> list[Size]:
+    wide, classic, square = _SIZES[resolution]
+    return [wide, classic, square, classic[::-1], wide[::-1]]
+
+
+def _aspect(height: Any, width: Any) -> Any:
+    ratio = np.asarray(width / np.maximum(height, 1))
+    return abs(ratio[..., None] - list(_ASPECTS.values())).argmin(-1)
+
+
+def _assign(columns: Mapping[str, NDArray[Any]], _: Floats) -> Ints:
+    return np.where(columns["type"] == "video", _aspect(columns["height"], columns["width"]), -1)
+
+
+def _size_720(size: Size) -> Size:
+    return _shapes("720")[int(_aspect(*size))]
+
+
+def _at_most_720(size: Size) -> Size:
+    return min(size, Geometry.contain(size, _size_720(size)).resized)
+
+
+@dataclass(frozen=True)
+class _SourceCrop:
+    """A window of the "720" size in source pixels, or all of a smaller source, fills the bucket."""
+
+    is_random: bool
+
+    def __call__(self, size: Size, bucket: Bucket, at: Sequence[float]) -> Geometry:
+        shape, crop = (bucket.height, bucket.width), np.minimum(size, _size_720(size))
+        height, width = (max(1, int(side * min(shape / crop) + 0.5)) for side in size)
+        top, left = (
+            int(chance * (spare + 1)) if spare > 0 and self.is_random else int(spare / 2)
+            for spare, chance in zip((height - shape[0], width - shape[1]), at, strict=True)
+        )
+        return Geometry((height, width), (top, left), shape)
+
+
+def _hint_maker(hint: str, is_train: bool) -> Callable[[Sample], Sample]:
+    preset = None if is_train else "medium"
+    match hint:
+        case "edge":
+            return transforms.Edges(preset=preset)
+        case "vis":
+            return transforms.Blur(preset=preset, size=_at_most_720)
+        case "upscale":
+            return transforms.LowResolution(factor=None if is_train else 3, size=_size_720)
+        case "seg":
+            return transforms.Segments(subset=is_train)
+        case "keypoint":
+            return transforms.Keypoints()
+    return _StoredHint(hint)
+
+
+@dataclass(frozen=True)
+class _StoredHint:
+    hint: str
+
+    def __call__(self, sample: Sample) -> Sample:
+        if getattr(sample.get(self.hint), "shape", None) != sample["pixel_values"].shape:
+            raise Skip(f"it has no {self.hint!r} video")
+        return sample
+
+
+@dataclass(frozen=True)
+class _Describe:
+    hint: str
+    all_ones: bool
+
+    def __call__(self, sample: Sample) -> Sample:
+        frames, mask = sample["frame_indices"].tolist(), sample["t5_xxl_mask"].long()
+        passed = ("pixel_values", "padding_mask", "image_size", "segmentation_phrase_all")
+        return {
+            **labels(sample),
+            **{key: sample[key] for key in passed if key in sample},
+            f"control_input_{self.hint}": sample[self.hint],
+            "t5_text_embeddings": sample["t5_xxl"],
+            "t5_text_mask": torch.ones_like(mask) if self.all_ones else mask,
+            "fps": sample["fps"] or 24.0,
+            "num_frames": len(frames),
+            "frame_start": frames[0],
+            "frame_end": frames[-1] + 1,
+            "aspect_ratio": list(_ASPECTS)[_aspect(*sample["original_size"].tolist())],
+            "video_name": {
+                "video_path": sample["source_path"],
+                "t5_embedding_path": f"{sample['__url__']}#{sample['__key__']}",
+                "start_frame_id": str(frames[0]),
+            },
+        }
+
+
+def _finish(batch: Sample) -> Sample:
+    batch = {"video" if key == "pixel_values" else key: value for key, value in batch.items()}
+    for key in batch.keys() & {"video", *HINT_KEYS}:
+        batch[key] = batch[key].transpose(1, 2).contiguous()
+    return batch | {"t5_text_embeddings": as_type(batch["t5_text_embeddings"], torch.float32)}

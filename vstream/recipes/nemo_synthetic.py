@@ -1,0 +1,99 @@
+"""NeMo's fake data: batches that are made on the device, to find a trainer's ceiling."""
+
+import random
+import tempfile
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+
+from vstream import checks
+from vstream.dataset import Dataset, mix
+from vstream.errors import StorageError
+from vstream.recipes.common import Sample, labels, tail
+from vstream.storage.store import user_cache_folder
+from vstream.write.writer import ShardWriter
+
+_BLANKS = 1024
+_NOISE_OFFSETS = 1024
+
+
+def nemo_fake(
+    *,
+    batch_size: int,
+    seed: int = 0,
+    length: int = 1_000_000,
+    seq_length: int = 8192,
+    in_channels: int = 16,
+    patch_spatial: int = 2,
+    crossattn_emb_size: int = 1024,
+    max_text_seqlen: int = 512,
+    drop_last: bool = False,
+) -> Dataset:
+    """`length` samples an epoch, shaped as NeMo's fake ones. It needs no files of yours."""
+    side = checks.whole("patch_spatial", patch_spatial)
+    fill = _Fill(
+        checks.whole("seq_length", seq_length),
+        checks.whole("in_channels", in_channels) * side * side,
+        checks.whole("max_text_seqlen", max_text_seqlen),
+        checks.whole("crossattn_emb_size", crossattn_emb_size),
+    )
+    dataset = mix([Dataset(_blank_samples())], repeats=[checks.whole("length", length) / _BLANKS])
+    dataset = dataset.shuffle(seed=seed).map(_draw)
+    return dataset.batch(batch_size, tail=tail(drop_last)).on_device(fill)
+
+
+def _blank_samples() -> Path:
+    """Empty samples for the plan to deal out, so that ranks, epochs and resume work as ever."""
+    folder = user_cache_folder() / f"blank-{_BLANKS}"
+    try:
+        if not folder.is_dir():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+                with ShardWriter(draft := Path(scratch, "blank")) as writer:
+                    for _ in range(_BLANKS):
+                        writer.write({})
+                draft.rename(folder)
+    except OSError as error:
+        if not folder.is_dir():  # else another rank was quicker
+            raise StorageError(
+                f"nemo_fake cannot write {folder} ({error}). Set VSTREAM_CACHE to another folder."
+            ) from error
+    return folder
+
+
+def _draw(sample: Sample) -> Sample:
+    return labels(sample) | {"noise_offset": random.randrange(_NOISE_OFFSETS)}
+
+
+@lru_cache(4)
+def _noise(rows: int, width: int, device: torch.device) -> torch.Tensor:
+    """Each sample's text is a window on this, which is far cheaper than drawing it afresh."""
+    noise = torch.randn(rows + _NOISE_OFFSETS, width, generator=torch.Generator().manual_seed(0))
+    return noise.to(device, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class _Fill:
+    tokens: int
+    features: int
+    text_rows: int
+    text_width: int
+
+    def __call__(self, batch: Sample) -> Sample:
+        offsets = batch["noise_offset"]
+        rows = offsets[:, None] + torch.arange(self.text_rows, device=offsets.device)
+        noise = _noise(self.text_rows, self.text_width, offsets.device)
+
+        def full(value: float, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+            return torch.full((len(offsets), *shape), value, dtype=dtype, device=offsets.device)
+
+        return labels(batch) | {
+            "video": full(0.5, torch.bfloat16, self.tokens, self.features),
+            "t5_text_embeddings": torch.nn.functional.embedding(rows, noise),
+            "seq_len_q": full(self.tokens, torch.int32),
+            "seq_len_kv": full(self.text_rows, torch.int32),
+            "pos_ids": full(0, torch.int64, self.tokens, 3),
+            "loss_mask": full(1, torch.bfloat16, self.tokens),
+        }

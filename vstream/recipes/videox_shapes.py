@@ -1,0 +1,129 @@
+"""VideoX-Fun's shapes. Its collate picks them batch by batch; here the plan does, by sample."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vstream.arrays import Floats, Ints
+from vstream.plan.buckets import Bucket
+
+Size = tuple[int, int]
+
+# Height and width at size 512, in units of 32 pixels. The key is their ratio to two places.
+_UNITS = [
+    *[(8, 32), (8, 31), (8, 30), (8, 29), (9, 28), (9, 27), (9, 26), (10, 25), (10, 24), (11, 23)],
+    *[(11, 22), (11, 21), (12, 21), (12, 20), (13, 19), (13, 18), (14, 18), (14, 17), (15, 17)],
+    *[(15, 16), (16, 16), (16, 15), (17, 15), (17, 14), (18, 14), (18, 13), (19, 13), (20, 12)],
+    *[(21, 12), (22, 11), (23, 11), (24, 10), (25, 10), (26, 9), (27, 9), (28, 9), (29, 8)],
+    *[(30, 8), (31, 8), (32, 8)],
+]
+_KEYS = np.array([round(height / width, 2) for height, width in _UNITS])
+_CROP_KEYS = [0.42, 0.5, 0.57, 0.68, 0.78, 0.88, 0.94, 1, 1.07, 1.13, 1.29, 1.46, 1.75, 2, 2.4]
+_CROP_WEIGHTS = np.array([1, 2, 4, 4, 4, 4, 8, 8, 8, 4, 4, 4, 4, 2, 1], np.float64)
+_TOKEN_SIZE_STEP = 128
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Tier:
+    """One base size: a shape for each of the 40 ratios (or one for all), and the most frames."""
+
+    size: float
+    shapes: Sequence[Size]
+    frames: int
+    weight: float = 1.0
+
+
+def ratio_tier(size: Fraction | int, frames: int, multiple: int, weight: float = 1.0) -> Tier:
+    def side(units: int) -> int:
+        return max(1, units * size // (16 * multiple)) * multiple
+
+    return Tier(float(size), [(side(h), side(w)) for h, w in _UNITS], frames, weight)
+
+
+def adaptive_tiers(
+    size: int, also: int | None, frames: int, multiple: int, full: float
+) -> list[Tier]:
+    """`size` with probability `full`; the smaller sizes, and `also`, share the rest."""
+    steps = 5 if size >= 1536 else 3 if size >= 1024 else 2 if size >= 768 else 0
+    others = [Fraction(4 * size, quarters) for quarters in (5, 6, 8, 10, 12)[:steps]]
+    others += [Fraction(also)] if also and size >= 512 else []
+    rest = [ratio_tier(other, frames, multiple, (1 - full) / len(others)) for other in others]
+    return [ratio_tier(size, frames, multiple, full if others else 1.0), *rest]
+
+
+def token_tiers(low: int, high: int, budget: int, frames: int, multiple: int) -> list[Tier]:
+    """Sizes from `low` to `high`, each with as many frames as `budget` pixels allow."""
+    sizes = [*range(low, high, _TOKEN_SIZE_STEP), high]
+    return [ratio_tier(size, min(frames, max(1, budget // size**2)), multiple) for size in sizes]
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The `table` and `assign` of `.bucket`."""
+
+    images: Sequence[Tier]
+    videos: Sequence[Tier]
+    lengths: Sequence[int]  # of clips, rising
+    stride: int
+    span: tuple[float, float]
+    random_ratio: bool = False
+    by_tokens: bool = False  # a video takes only sizes that hardly enlarge it
+    favourite: int | None = None  # and half the time, the one of them nearest to this
+
+    @cached_property
+    def table(self) -> list[Bucket]:
+        stills = [Bucket(1, *shape) for tier in self.images for shape in tier.shapes]
+        return stills + [
+            Bucket(frames, *shape, "video")
+            for tier in self.videos
+            for shape in tier.shapes
+            for frames in self.lengths
+        ]
+
+    def __call__(self, columns: Mapping[str, NDArray[Any]], u: Floats) -> Ints:
+        kind, ratios = columns["type"], len(self.images[0].shapes)
+        height, width = (np.maximum(columns[side], 1.0) for side in ("height", "width"))
+        ratio = self._ratio(height / width, u * 2**24 % 1) if ratios > 1 else 0
+        still = _pick(np.array([tier.weight for tier in self.images]), u) * ratios + ratio
+
+        tier = _pick(self._video_weights(height, width), u)
+        first, stop = (np.floor(edge * columns["frames"] + _ROUNDING) for edge in self.span)
+        most = np.array([each.frames for each in self.videos])[tier]
+        frames = np.minimum(most, (stop - first - 1) // self.stride + 1)
+        # A video too short for any length gets the shortest, so that the plan gives that reason.
+        length = np.maximum(np.searchsorted(self.lengths, frames, side="right") - 1, 0)
+        clip = len(self.images) * ratios + (tier * ratios + ratio) * len(self.lengths) + length
+        places: Ints = np.select([kind == "image", kind == "video"], [still, clip], -1)
+        return places
+
+    def _ratio(self, ratios: Floats, u: Floats) -> Ints:
+        if self.random_ratio:
+            return np.searchsorted(_KEYS, _CROP_KEYS)[_pick(_CROP_WEIGHTS, u)]
+        above = np.clip(np.searchsorted(_KEYS, ratios), 1, len(_KEYS) - 1)
+        nearest: Ints = above - (ratios - _KEYS[above - 1] <= _KEYS[above] - ratios)
+        return nearest
+
+    def _video_weights(self, height: Floats, width: Floats) -> Floats:
+        if not self.by_tokens:
+            return np.array([tier.weight for tier in self.videos])
+        sizes = np.array([tier.size for tier in self.videos])
+        # VideoX-Fun measures a video after shrinking it to the largest size, which all then pass.
+        allowed = sizes < 1.25 * (height + width)[:, None] / 2
+        allowed |= ~allowed.any(1, keepdims=True)
+        weights = allowed.astype(np.float64)
+        if self.favourite:
+            best = np.where(allowed, abs(sizes - self.favourite), np.inf).argmin(1)
+            weights[np.arange(len(best)), best] = np.maximum(allowed.sum(1) - 1, 1)
+        return weights
+
+
+def _pick(weights: Floats, u: Floats) -> Ints:
+    edges = weights.cumsum(-1)
+    picked: Ints = (u[:, None] * edges[..., -1:] >= edges[..., :-1]).sum(1)
+    return picked

@@ -1,0 +1,138 @@
+"""Control hints that are computed from the clip. Each is drawn once for all its frames."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from vstream import checks
+from vstream.transforms.view import Sample, Size, geometry_of, opencv, resize
+
+SizeRule = Callable[[Size], Size]
+
+_THRESHOLDS = {
+    "very_low": (20, 50),
+    "low": (50, 100),
+    "medium": (100, 200),
+    "high": (200, 300),
+    "very_high": (300, 400),
+}
+_BLUR_FACTORS = {"none": 1, "very_low": 4, "low": 4, "medium": 10, "high": 16, "very_high": 16}
+
+
+def _each_frame(sample: Sample, make: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """`make` maps one `[H, W, 3]` frame, without the bars of `fit="pad"`, to `[H, W, 3 or 1]`."""
+    pixels, (rows, columns) = sample["pixel_values"], geometry_of(sample).overlap()[1]
+    hint = torch.zeros_like(pixels)
+    for frame, out in zip(pixels[..., rows, columns], hint[..., rows, columns], strict=True):
+        out.copy_(make(torch.stack(frame.cpu().unbind(), -1)).permute(2, 0, 1))
+    return hint
+
+
+def _measured_size(sample: Sample, rule: SizeRule | None) -> Size:
+    if rule is not None:
+        return rule(tuple(sample["original_size"].tolist()))
+    rows, columns = geometry_of(sample).overlap()[1]
+    return rows.stop - rows.start, columns.stop - columns.start
+
+
+def _divided(size: Size, factor: int) -> Size:
+    return max(1, size[0] // factor), max(1, size[1] // factor)
+
+
+@dataclass(frozen=True)
+class Edges:
+    """Add Canny edges, 0 or 255 in three channels. Thresholds are random unless a `preset`."""
+
+    output: str = "edge"
+    preset: str | None = None
+
+    def __post_init__(self) -> None:
+        opencv()
+        if self.preset is not None:
+            checks.one_of("preset", self.preset, _THRESHOLDS)
+
+    def __call__(self, sample: Sample) -> Sample:
+        low = random.randint(20, 99)
+        limits = _THRESHOLDS[self.preset] if self.preset else (low, low + random.randint(50, 149))
+
+        def detect(frame: torch.Tensor) -> torch.Tensor:
+            return torch.from_numpy(opencv().Canny(frame.numpy(), *limits))[..., None]
+
+        return sample | {self.output: _each_frame(sample, detect)}
+
+
+@dataclass(frozen=True)
+class Blur:
+    """Add the clip smoothed by random bilateral and Gaussian filters, then shrunk and enlarged.
+
+    A `preset` fixes the factor of that last step. `size(original_size)` gives the size in whose
+    pixels the strengths are measured; by default that is the clip's own.
+    """
+
+    output: str = "vis"
+    preset: str | None = None
+    size: SizeRule | None = None
+
+    def __post_init__(self) -> None:
+        opencv()
+        if self.preset is not None:
+            checks.one_of("preset", self.preset, _BLUR_FACTORS)
+
+    def __call__(self, sample: Sample) -> Sample:
+        cv2, size = opencv(), _measured_size(sample, self.size)
+        small, filters = _divided(size, random.randint(1, 4)), _draw_filters()
+        factor = _BLUR_FACTORS[self.preset] if self.preset else random.randint(4, 16)
+
+        def blur(frame: torch.Tensor) -> torch.Tensor:
+            way = cv2.INTER_AREA if small[0] <= len(frame) else cv2.INTER_LINEAR
+            image = cv2.resize(frame.numpy(), small[::-1], interpolation=way)
+            for smooth in filters:
+                image = smooth(image)
+            image = cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR)
+            coarse = resize(torch.from_numpy(image), _divided(size, factor))
+            return resize(coarse, (frame.shape[0], frame.shape[1]))
+
+        return sample | {self.output: _each_frame(sample, blur)}
+
+
+def _draw_filters() -> list[Callable[[np.typing.NDArray[np.uint8]], np.typing.NDArray[np.uint8]]]:
+    cv2, passes, kernel = opencv(), random.randint(1, 3), random.randint(21, 29) | 1
+    bilateral = partial(
+        cv2.bilateralFilter,
+        d=random.randint(15, 49),
+        sigmaColor=random.randint(100, 299),
+        sigmaSpace=random.randint(50, 149),
+    )
+    gaussian = partial(cv2.GaussianBlur, ksize=(kernel, kernel), sigmaX=random.uniform(10.5, 14.5))
+    chains = [[bilateral] * passes, [gaussian], [*[bilateral] * passes, gaussian]]
+    return list(random.choices(chains, [5, 3, 2])[0])
+
+
+@dataclass(frozen=True)
+class LowResolution:
+    """Add the clip shrunk by `factor` and enlarged again, for training an upscaler.
+
+    By default the factor is 6, 3 or 2, with probability 0.3, 0.5 and 0.2. `size(original_size)`
+    gives the size that it divides, if that is not the clip's own.
+    """
+
+    output: str = "upscale"
+    factor: int | None = None
+    size: SizeRule | None = None
+
+    def __post_init__(self) -> None:
+        if self.factor is not None:
+            checks.whole("factor", self.factor)
+
+    def __call__(self, sample: Sample) -> Sample:
+        factor = self.factor or random.choices([6, 3, 2], [3, 5, 2])[0]
+        small = _divided(_measured_size(sample, self.size), factor)
+
+        def degrade(frame: torch.Tensor) -> torch.Tensor:
+            return resize(resize(frame, small), (frame.shape[0], frame.shape[1]), "bilinear")
+
+        return sample | {self.output: _each_frame(sample, degrade)}

@@ -1,0 +1,115 @@
+"""Crops, flips, padding and the range of pixels."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+
+from vstream import checks
+from vstream.device import to_unit_range
+from vstream.transforms.view import Sample, geometry_of, member
+
+_MAIN = ("pixel_values",)
+
+
+def _check_keys(keys: object) -> None:
+    if isinstance(keys, str):
+        raise TypeError(f"keys must be a list of names, such as [{keys!r}]; got {keys!r}")
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """For `.on_device`: uint8 to -1..1, for those of `keys` that the batch has."""
+
+    keys: Sequence[str] = _MAIN
+    dtype: torch.dtype = torch.float32
+
+    def __post_init__(self) -> None:
+        _check_keys(self.keys)
+        if not getattr(self.dtype, "is_floating_point", False):
+            raise ValueError(f"dtype must be a float type of torch; got {self.dtype!r}")
+
+    def __call__(self, batch: Sample) -> Sample:
+        return batch | {k: to_unit_range(batch[k], self.dtype) for k in self.keys if k in batch}
+
+
+@dataclass(frozen=True)
+class RandomFlip:
+    """With probability `p`, mirror all of `keys` from left to right."""
+
+    p: float = 0.5
+    keys: Sequence[str] = _MAIN
+
+    def __post_init__(self) -> None:
+        _check_keys(self.keys)
+        checks.fraction("p", self.p)
+
+    def __call__(self, sample: Sample) -> Sample:
+        if random.random() >= self.p:
+            return sample
+        return sample | {key: member(sample, key).flip(-1) for key in self.keys}
+
+
+@dataclass(frozen=True)
+class ReflectPad:
+    """Fill the bars of `fit="pad"` in place by mirroring the picture.
+
+    Where a bar is as wide as the picture, edges are repeated instead. Adds `padding_mask`, float32
+    `[1, H, W]` with 1 on the bars, and `image_size`: the height and width with and without them.
+    """
+
+    keys: Sequence[str] = _MAIN
+
+    def __post_init__(self) -> None:
+        _check_keys(self.keys)
+
+    def __call__(self, sample: Sample) -> Sample:
+        geometry = geometry_of(sample)
+        spans = geometry.overlap()[1]
+        sides = [span.stop - span.start for span in spans]
+        bars = [(s.start, whole - s.stop) for s, whole in zip(spans, geometry.shape, strict=True)]
+        mirrors = all(max(bar) < side for bar, side in zip(bars, sides, strict=True))
+        for axis, span, bar in zip((-2, -1), spans, bars, strict=True):
+            origins = np.pad(
+                np.arange(span.start, span.stop), bar, "reflect" if mirrors else "edge"
+            )
+            for key in self.keys:
+                lines = member(sample, key).movedim(axis, -1)
+                for part in (slice(span.start), slice(span.stop, None)):
+                    lines[..., part] = lines[..., torch.from_numpy(origins[part])]
+        mask = torch.ones(1, *geometry.shape)
+        mask[:, *spans] = 0
+        size = torch.tensor([*geometry.shape, *sides], dtype=torch.float32)
+        return sample | {"padding_mask": mask, "image_size": size}
+
+
+@dataclass(frozen=True)
+class DitCrop:
+    """The centre square of an image, filtered pixel for pixel as DiT and ADM do it.
+
+    It needs the image at full size, so leave out `.bucket`, or give it no size.
+    """
+
+    size: int
+
+    def __post_init__(self) -> None:
+        checks.whole("size", self.size)
+
+    def __call__(self, sample: Sample) -> Sample:
+        planes = sample["pixel_values"].cpu().numpy()[0]
+        image = Image.merge("RGB", [Image.fromarray(plane) for plane in planes])
+        while min(image.size) >= 2 * self.size:
+            image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+        scale = self.size / min(image.size)
+        width, height = round(image.width * scale), round(image.height * scale)
+        left, top = (width - self.size) // 2, (height - self.size) // 2
+        window = left, top, left + self.size, top + self.size
+        image = image.resize((width, height), Image.Resampling.BICUBIC).crop(window)
+        y, x = planes.shape[1] / height, planes.shape[2] / width
+        return sample | {
+            "pixel_values": torch.from_numpy(np.stack(list(map(np.asarray, image.split()))))[None],
+            "crop_box": torch.tensor(window) * torch.tensor([x, y, x, y]),
+        }
