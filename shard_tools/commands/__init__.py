@@ -1,0 +1,1 @@
+"""The work behind `vstream info`, `plan`, `preview`, `bench` and `demo`."""

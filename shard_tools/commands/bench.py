@@ -1,0 +1,175 @@
+"""`vstream bench`: how fast the loader runs here, and whether reading or decoding holds it back."""
+
+import time
+import warnings
+from itertools import count as count_from
+from typing import Any
+
+from shard_tools.commands.options import Loading
+from shard_tools.commands.survey import Survey
+from shard_tools.commands.tables import percent, show_json, show_table
+from shard_tools.pack.cli import _cores as usable_cores
+from shard_tools.terminal import count, progress, say
+from vstream import Dataset, WebLoader
+from vstream.plan import report
+from vstream.units import format_size
+
+Trial = dict[str, Any]
+
+# Reading is the limit if, left alone, it gives less than this times what the workers take.
+_READ_HEADROOM = 1.3
+_NEARLY_BEST = 0.9
+_OVERSIZE = 2  # stored pixels for each one that is kept
+
+
+def run(
+    loading: Loading,
+    workers: tuple[int, ...] | None,
+    seconds: float,
+    decoder: str,
+    read_ahead: str,
+    as_json: bool,
+) -> None:
+    cores = usable_cores()
+    counts = sorted(set(workers or (*(2**n for n in range(cores.bit_length())), cores)))
+    if counts[0] < 0:
+        raise ValueError(f"--workers takes numbers from 0 up; got {counts[0]}")
+    dataset = loading.open(decoder=decoder)
+    report.refuse_if_empty(dataset._spec.plan())
+    trials = []
+    with progress("Measuring", len(counts) + 1) as advance, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(padding|never appear)")  # `plan` tells of those
+        reading = _read_alone(loading.open(decoder=None), seconds, read_ahead)
+        advance(1)
+        for number, each in enumerate(counts, 1):
+            with WebLoader(dataset, num_workers=each, read_ahead=read_ahead) as loader:
+                trials.append(_decode(loader, seconds, first_epoch=number))
+            advance(1)
+    best = max(trials, key=lambda trial: trial["samples_per_second"])
+    is_reading = reading["bytes_per_second"] < _READ_HEADROOM * best["bytes_per_second"]
+    result = {
+        "code": loading.code(decoder),
+        "cores": cores,
+        "reading": reading,
+        "trials": trials,
+        "limit": "reading" if is_reading else "decoding",
+        "advice": _for_reading(reading) if is_reading else _for_decoding(dataset, trials, cores),
+    }
+    if as_json:
+        show_json(result)
+    else:
+        _show(result, best)
+
+
+def _read_alone(undecoded: Dataset, seconds: float, read_ahead: str) -> Trial:
+    with WebLoader(undecoded, num_workers=0, read_ahead=read_ahead) as loader:
+        len(loader)  # the pass over the index is not reading
+        began, epochs = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - began) < seconds:
+            for _ in loader:
+                if time.perf_counter() - began >= seconds:
+                    break
+            else:
+                epochs += 1
+        stats = loader.stats()
+    return {
+        "bytes_per_second": stats["bytes_read"] / elapsed,
+        "mean_read_bytes": stats["mean_read_bytes"],
+        "epochs": epochs,
+    }
+
+
+def _decode(loader: WebLoader, seconds: float, first_epoch: int) -> Trial:
+    """Timed from the first batch on. Each trial has its own epoch, and so its own reads."""
+    opened = time.perf_counter()
+    batches = (batch for epoch in count_from(first_epoch) for batch in _epoch(loader, epoch))
+    next(batches)
+    began, before, samples, frames = time.perf_counter(), loader.stats(), 0, 0
+    for batch in batches:
+        samples += len(batch["__key__"])
+        frames += batch["frame_indices"].numel() if "frame_indices" in batch else 0
+        if (elapsed := time.perf_counter() - began) >= seconds:
+            break
+    after = loader.stats()
+    waited = after["seconds"]["read_wait"] - before["seconds"]["read_wait"]
+    return {
+        "workers": loader.num_workers,
+        "samples_per_second": samples / elapsed,
+        "frames_per_second": frames / elapsed,
+        "bytes_per_second": (after["bytes_used"] - before["bytes_used"]) / elapsed,
+        "read_wait": min(1.0, waited / elapsed / max(1, loader.num_workers)),
+        "first_batch_seconds": began - opened,
+    }
+
+
+def _epoch(loader: WebLoader, epoch: int) -> WebLoader:
+    loader.set_epoch(epoch)
+    return loader
+
+
+def _for_reading(reading: Trial) -> list[str]:
+    advice = [
+        "Keep a copy on a local disk: Dataset(..., cache_dir=...), or copy the shards.",
+        "Read fewer bytes: pack with --transcode --short-side N, or name members in "
+        ".decode(only=...).",
+    ]
+    if reading["mean_read_bytes"] < 1_000_000:
+        advice.append("Make reads longer, with fewer buckets or a larger read_ahead.")
+    return advice
+
+
+def _for_decoding(dataset: Dataset, trials: list[Trial], cores: int) -> list[str]:
+    most = max(trial["samples_per_second"] for trial in trials)
+    enough = next(t["workers"] for t in trials if t["samples_per_second"] >= _NEARLY_BEST * most)
+    if enough < trials[-1]["workers"]:
+        advice = [f"Use num_workers={enough}: more added little."]
+    elif enough < cores:
+        advice = [f"Try more workers than {enough}: this process may use {count(cores, 'core')}."]
+    else:
+        advice = [f"Use num_workers={enough}; beyond that it takes more cores."]
+    survey = Survey(dataset._spec.catalog)
+    shapes = [b for b in dataset._spec.layout.shapes if b.data_type in ("image", "video")]
+    side = max((min(bucket.height, bucket.width) for bucket in shapes), default=0)
+    is_oversize = any(
+        min(survey.spreads[kind, name].summary()["median"] for name in ("width", "height")) ** 2
+        > _OVERSIZE * side**2
+        for kind in {bucket.data_type for bucket in shapes}
+    )
+    has_video = any(bucket.data_type == "video" for bucket in shapes)
+    if is_oversize or (has_video and survey.findings["sparse_keyframes"].samples):
+        advice.append(
+            f"Pack with --transcode --short-side {side}: much of what is decoded is not used."
+        )
+    if has_video and not dataset._spec.chain.on_gpu:
+        advice.append("With an NVIDIA GPU, try --decoder cuda.")
+    return advice
+
+
+def _show(result: dict[str, Any], best: Trial) -> None:
+    say(result["code"], "cyan")
+    say("")
+    show_table(
+        ("Workers", "Samples/s", "Frames/s", "Stored bytes/s", "Waiting for reads", "First batch"),
+        (
+            (
+                trial["workers"],
+                f"{trial['samples_per_second']:,.1f}",
+                f"{trial['frames_per_second']:,.0f}",
+                format_size(trial["bytes_per_second"]),
+                percent(trial["read_wait"]),
+                f"{trial['first_batch_seconds']:.2f} s",
+            )
+            for trial in result["trials"]
+        ),
+    )
+    reading = result["reading"]
+    say(
+        f"{result['limit'].title()} is the limit: reading alone gives "
+        f"{format_size(reading['bytes_per_second'])}/s, and the fastest trial took "
+        f"{format_size(best['bytes_per_second'])}/s.",
+        "bold",
+    )
+    if reading["epochs"] > 1:
+        say(f"The data was read {reading['epochs']:,} times over, so it came from a cache.")
+    for line in result["advice"]:
+        say(f"- {line}")

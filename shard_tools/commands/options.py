@@ -1,0 +1,130 @@
+"""The options that `plan`, `preview` and `bench` share, and the `Dataset` that they describe."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from shard_tools.terminal import StorageOptions, storage_options
+
+if TYPE_CHECKING:
+    from vstream import Dataset
+
+Number = TypeVar("Number", int, float)
+DatasetArgument = Annotated[str, typer.Argument(help="A packed folder, brace pattern or URL.")]
+
+_DEFAULT_SIZE = 256
+
+
+def _option(metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, **more)
+
+
+def numbers(text: str, kind: type[Number], option: str, example: str) -> tuple[Number, ...]:
+    try:
+        return tuple(kind(part) for part in re.split("[,x]", text))
+    except ValueError:
+        raise ValueError(f"{option} takes numbers such as {example}; got {text!r}") from None
+
+
+@dataclass(frozen=True)
+class Loading:
+    """Each field is a command-line option, named after the argument that it becomes."""
+
+    dataset: DatasetArgument
+    size: Annotated[
+        int | None,
+        _option("N", f"An area of about N squared; 0 as stored. Default: {_DEFAULT_SIZE}.", min=0),
+    ] = None
+    image_size: Annotated[int | None, _option("N", "Overrides --size for images.", min=1)] = None
+    ratios: Annotated[str | None, _option("W:H,W:H", "Aspect ratios, such as 16:9,1:1.")] = None
+    multiple: Annotated[int | None, _option("N", "Of each side. Default: 16.", min=1)] = None
+    shape: Annotated[str | None, _option("HxW", "One fixed shape, such as 480x832.")] = None
+    frames: Annotated[str, _option("N,N", "Clip lengths, such as 17,33.")] = "17"
+    stride: Annotated[int | None, _option("N", "Take every Nth frame.", min=1)] = None
+    fps: Annotated[float | None, _option("RATE", "Take frames at this rate.")] = None
+    start: Annotated[str | None, _option("WHERE", "random (default), first or center.")] = None
+    span: Annotated[str | None, _option("A,B", "The usable part of a video, as 0.1,0.9.")] = None
+    fit: Annotated[str | None, _option("HOW", "crop (default), random-crop or pad.")] = None
+    min_count: Annotated[int | None, _option("N", "Fold rarer buckets into others.", min=0)] = None
+    batch_size: Annotated[int, _option("N", "Samples a rank.", min=1)] = 4
+    image_batch_size: Annotated[
+        int | None, _option("N", "Overrides --batch-size for images.", min=1)
+    ] = None
+    tail: Annotated[str, _option("HOW", "A bucket's last batch: pad, drop or keep.")] = "pad"
+    only: Annotated[str | None, _option("NAME,NAME", "The extra members to read.")] = None
+    seed: Annotated[int, _option("N", "Of the shuffle.", min=0)] = 0
+    storage_option: StorageOptions = None
+
+    @property
+    def bucket_options(self) -> dict[str, Any]:
+        size = _DEFAULT_SIZE if self.size is None and self.shape is None else self.size
+        options = {
+            "size": size or None,
+            "image_size": self.image_size,
+            "ratios": None if self.ratios is None else _names(self.ratios),
+            "multiple": self.multiple,
+            "shape": None if self.shape is None else numbers(self.shape, int, "--shape", "480x832"),
+            "frames": numbers(self.frames, int, "--frames", "17,33"),
+            "stride": self.stride,
+            "fps": self.fps,
+            "start": self.start,
+            "span": None if self.span is None else numbers(self.span, float, "--span", "0.1,0.9"),
+            "fit": self.fit,
+            "min_count": self.min_count,
+        }
+        return {name: value for name, value in options.items() if value is not None}
+
+    def _calls(self, decoder: str | None) -> dict[str, dict[str, Any]]:
+        """The methods of `Dataset` to call, with their arguments. No decoder, no `.decode`."""
+        decode: dict[str, Any] = {} if self.only is None else {"only": _names(self.only)}
+        if decoder != "pyav":
+            decode["decoder"] = decoder
+        batch: dict[str, Any] = {"size": self.batch_size}
+        if self.image_batch_size:
+            batch = {"image": self.image_batch_size, "video": self.batch_size}
+        if self.tail != "pad":
+            batch["tail"] = self.tail
+        calls = {"shuffle": {"seed": self.seed}, "bucket": self.bucket_options}
+        return calls | ({} if decoder is None else {"decode": decode}) | {"batch": batch}
+
+    def open(self, *, world_size: int = 1, decoder: str | None = "pyav") -> "Dataset":
+        """The dataset of rank 0, whatever a launcher's variables say."""
+        from vstream import Dataset
+
+        calls = self._calls(decoder)
+        dataset = Dataset(self.dataset, storage_options=storage_options(self.storage_option))
+        for method, arguments in calls.items():
+            dataset = getattr(dataset, method)(**arguments)
+        return dataset.split(rank=0, world_size=world_size)
+
+    def code(self, decoder: str = "pyav") -> str:
+        """The calls on a `Dataset` that give the same batches."""
+        return "".join(
+            f".{method}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
+            for method, arguments in self._calls(decoder).items()
+        )
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def loading_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of `Loading` in place of the command's first parameter."""
+    shared = inspect.signature(Loading).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @wraps(command)
+    def with_options(**options: Any) -> None:
+        loading = Loading(**{name: options.pop(name) for name in shared})
+        command(loading, **options)
+
+    parameters = [*shared.values(), *own]
+    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_options.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_options

@@ -1,0 +1,144 @@
+"""A preview as one HTML page, with no script and nothing to fetch.
+
+It is built as a tree of elements, whose serializer escapes all text.
+"""
+
+import base64
+import json
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+from typing import Any
+from xml.etree.ElementTree import Element, tostring
+
+import numpy as np
+
+from shard_tools.commands.exhibit import Exhibit, Sample
+from shard_tools.commands.options import Loading
+from shard_tools.commands.survey import Spread, Survey
+from shard_tools.commands.tables import epoch_table
+from shard_tools.terminal import count, printable
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_CHARTED = {"aspect": "width / height", "height": "height", "frames": "frames", "fps": "frame rate"}
+_BARS = 8
+_TEXT_CHARACTERS = 4000
+
+
+def _tag(name: str, /, *children: Element | str, **attributes: str) -> Element:
+    """Strings among `children` are text. The attribute `cls` is `class`."""
+    element = Element(name, {"class" if k == "cls" else k: v for k, v in attributes.items()})
+    for child in children:
+        if not isinstance(child, str):
+            element.append(child)
+            continue
+        lines = child[:_TEXT_CHARACTERS].replace("\r\n", "\n").split("\n")
+        text = "\n".join(map(printable, lines)) + "…" * (len(child) > _TEXT_CHARACTERS)
+        if len(element):
+            element[-1].tail = text
+        else:
+            element.text = text
+    return element
+
+
+def render_page(
+    name: str, loading: Loading, epoch: dict[str, Any], survey: Survey, exhibits: list[Exhibit]
+) -> str:
+    style = Element("style")
+    style.text = files(__package__).joinpath("page.css").read_text()
+    head = _tag(
+        "head",
+        _tag("meta", charset="utf-8"),
+        Element("meta", {"http-equiv": "Content-Security-Policy", "content": _POLICY}),
+        _tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        _tag("title", f"{name}: vstream preview"),
+        style,
+    )
+    left_out = (f"Left out: {n:,} {reason}." for reason, n in epoch["left_out"].items())
+    body = _tag(
+        "body",
+        _tag("h1", name),
+        _tag("p", _tag("code", loading.code())),
+        _tag("div", _table(loading, epoch, exhibits), _tag("div", *_charts(survey)), cls="summary"),
+        *(_tag("p", line, cls="warning") for line in left_out),
+        *(_section(number, each) for number, each in enumerate(exhibits)),
+    )
+    page = tostring(_tag("html", head, body, lang="en"), "unicode", "html")
+    return f"<!DOCTYPE html>\n{page}\n"
+
+
+def _table(loading: Loading, epoch: dict[str, Any], exhibits: list[Exhibit]) -> Element:
+    headings, rows, total = epoch_table(loading, epoch)
+    links = {each.figures["bucket"]: f"#bucket-{number}" for number, each in enumerate(exhibits)}
+
+    def row(cells: Sequence[str], kind: str) -> Element:
+        contents = (_tag("a", cell, href=links[cell]) if cell in links else cell for cell in cells)
+        return _tag("tr", *(_tag(kind, content) for content in contents))
+
+    return _tag("table", row(headings, "th"), *(row(r, "td") for r in rows), row(total, "th"))
+
+
+def _charts(survey: Survey) -> Iterator[Element]:
+    for (data_type, measure), spread in sorted(survey.spreads.items()):
+        if measure in _CHARTED and spread:
+            bars = _bars(spread)
+            most = max(samples for _, samples in bars)
+            parts = (
+                part
+                for label, samples in bars
+                for part in (
+                    _tag("span", label),
+                    _tag("i", style=f"width:{samples / most:.1%}"),
+                    _tag("span", f"{samples:,}"),
+                )
+            )
+            title = _tag("h3", f"Stored {data_type}s: {_CHARTED[measure]}")
+            yield _tag("div", title, *parts, cls="chart")
+
+
+def _bars(spread: Spread) -> list[tuple[str, int]]:
+    """A bar for each value if they are few, else for ranges that grow by a fixed factor."""
+    values, counts = spread.histogram()
+    if len(values) <= _BARS:
+        return [(_short(value), int(n)) for value, n in zip(values, counts, strict=True)]
+    edges = np.geomspace(values[0], values[-1], _BARS + 1)
+    totals, _ = np.histogram(values, edges, weights=counts)
+    return [(f"{_short(edges[n])} to {_short(edges[n + 1])}", int(totals[n])) for n in range(_BARS)]
+
+
+def _short(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.4g}" if value > 10 else f"{value:.3g}"
+
+
+def _section(number: int, exhibit: Exhibit) -> Element:
+    figures = exhibit.figures
+    note = f"{count(figures['samples'], 'sample')}; {len(exhibit.samples)} of its first batch"
+    if exhibit.padding:
+        note += f", which also has {count(exhibit.padding, 'padding slot')}"
+    return _tag(
+        "section",
+        _tag("h2", figures["bucket"], _tag("small", note)),
+        _tag("p", *(_tag("code", f"{name} {shape}") for name, shape in exhibit.tensors.items())),
+        _tag("div", *map(_figure, exhibit.samples), cls="samples"),
+        id=f"bucket-{number}",
+    )
+
+
+def _figure(sample: Sample) -> Element:
+    figure = _tag("figure")
+    if sample.clip:
+        source = f"data:image/webp;base64,{base64.b64encode(sample.clip).decode()}"
+        figure.append(_tag("img", src=source, alt=f"Sample {printable(sample.key)}"))
+    if len(sample.members) > 1:
+        names = (_tag("span", n, style=f"flex:{f[0].width}") for n, f in sample.members.items())
+        figure.append(_tag("div", *names, cls="members"))
+    columns = json.dumps(sample.meta, ensure_ascii=False, default=str) if sample.meta else ""
+    details = (sample.source_path or sample.key, ", ".join(sample.facts), columns)
+    figure.append(
+        _tag(
+            "figcaption",
+            *([_tag("mark", "stands in for a bad sample")] if sample.is_replacement else []),
+            _tag("p", sample.text, cls="caption") if sample.text else _tag("mark", "no caption"),
+            *(_tag("p", detail, cls="detail") for detail in details if detail),
+        )
+    )
+    return figure

@@ -1,0 +1,132 @@
+"""`vstream plan`: a dry run of an epoch, with its problems and their remedies."""
+
+from dataclasses import replace
+from typing import Any
+
+from shard_tools.commands import forecast
+from shard_tools.commands.options import Loading
+from shard_tools.commands.suggest import fit_ratios
+from shard_tools.commands.tables import epoch_table, percent, show_json, show_table
+from shard_tools.terminal import count, say
+from vstream import Bucket, WebLoader
+from vstream.plan import report
+from vstream.spec import Spec
+from vstream.units import format_size
+
+_MAX_CROP_LOSS = 0.08
+_MAX_UPSCALED = 0.25
+_SHORT_READ = 1_000_000
+_FEW_READS = 1000  # however short, they cost an epoch little
+
+
+def run(
+    loading: Loading,
+    world_size: int,
+    workers: int,
+    read_ahead: str,
+    suggest: int | None,
+    as_json: bool,
+) -> None:
+    if suggest and "size" not in loading.bucket_options:
+        raise ValueError("--suggest fits ratios to an area, so it needs --size and no --shape")
+    dataset = loading.open(world_size=world_size)
+    spec, loader = dataset._spec, WebLoader(dataset, num_workers=workers, read_ahead=read_ahead)
+    report.refuse_if_empty(spec.plan())
+    result = {"code": loading.code(), "world_size": world_size, **forecast.epoch(spec)}
+    result["rank"] = forecast.rank(loader)
+    result["problems"] = report.problems(spec.plan()) + _problems(loading, result)
+    if suggest:
+        result["suggestion"] = _suggestion(loading, spec, world_size, suggest)
+    if as_json:
+        show_json(result)
+        return
+    show_epoch(loading, result)
+    _show_rank(result["rank"], workers)
+    for problem in result["problems"]:
+        say(problem, "yellow")
+    if suggest:
+        _show_suggestion(loading, result)
+
+
+def _problems(loading: Loading, result: dict[str, Any]) -> list[str]:
+    """Those that the loader does not warn of, since it takes a pass over the index to see them."""
+    found, rank = [], result["rank"]
+    if result["crop_loss"] > _MAX_CROP_LOSS:
+        remedy = "Use --size in place of --shape" if loading.shape else "Fit ratios with --suggest"
+        what = "are bars" if loading.fit == "pad" else "are cropped away"
+        found.append(f"{result['crop_loss']:.0%} of the pixels {what}. {remedy}.")
+    if result["upscaled"] > _MAX_UPSCALED:
+        found.append(
+            f"{result['upscaled']:.0%} of the images and videos are upscaled. Use a smaller size, "
+            "or leave the small ones out with .filter(pc.field('height') >= ...)."
+        )
+    if rank["reads"] > _FEW_READS and rank["mean_read_bytes"] < _SHORT_READ:
+        found.append(
+            f"Reads of {format_size(rank['mean_read_bytes'])} are slow on network storage. Use "
+            "fewer buckets or a larger read_ahead, or sort the shards by packing them again with "
+            "vstream-pack."
+        )
+    return found
+
+
+def _suggestion(loading: Loading, spec: Spec, world_size: int, most: int) -> dict[str, Any]:
+    options = loading.bucket_options
+    types = {queue.bucket.data_type for queue in spec.layout.queues}
+    size = options["size"] if "video" in types else options.get("image_size", options["size"])
+    ratios = fit_ratios(spec, most, size, options.get("multiple", 16))
+    fitted = replace(loading, ratios=",".join(ratios)).open(world_size=world_size)._spec
+    assert fitted.bucketing is not None
+    table = [[b.frames, b.height, b.width, b.data_type] for b in fitted.bucketing.table]
+    return {"ratios": ratios, "table": table, **forecast.epoch(fitted)}
+
+
+def show_epoch(loading: Loading, epoch: dict[str, Any]) -> None:
+    """Print the calls that `loading` stands for, the bucket table, and what is left out."""
+    say(loading.code(), "cyan")
+    say("")
+    headings, rows, total = epoch_table(loading, epoch)
+    show_table(headings, rows, total)
+    if len(epoch["buckets"]) > len(rows):
+        say(f"These are the {len(rows)} largest buckets; --json lists them all.")
+    for reason, samples in epoch["left_out"].items():
+        say(f"Left out: {samples:,} {reason}.", "yellow")
+
+
+def _show_rank(rank: dict[str, Any], workers: int) -> None:
+    size = {name: format_size(value) for name, value in rank.items()}
+    basis = " (estimated from each bucket's first reads)" if rank["reads_are_estimated"] else ""
+    say(
+        f"Rank 0 reads {size['bytes_read']} an epoch, in {count(rank['reads'], 'read')} of "
+        f"{size['mean_read_bytes']} on average{basis}."
+    )
+    say(
+        f"It holds up to about {size['read_ahead_bytes']} of read-ahead, and "
+        f"{size['batch_bytes']} of batches with {count(workers, 'worker')}."
+    )
+
+
+def _show_suggestion(loading: Loading, result: dict[str, Any]) -> None:
+    fitted = result["suggestion"]
+    rest = "dropped" if loading.tail == "drop" else "padding"
+    say("")
+    show_table(
+        ("Ratios", "Buckets", "Steps", rest.title(), "Cropped"),
+        (
+            (name, len(e["buckets"]), e["steps"], e[rest], percent(e["crop_loss"]))
+            for name, e in (("given" if loading.ratios else "default", result), ("fitted", fitted))
+        ),
+    )
+    say(f"Here, use --ratios {','.join(fitted['ratios'])}. In .bucket, either add")
+    say(f"    ratios={fitted['ratios']!r}", "cyan")
+    say("or replace size, frames and the other options of shape with")
+    calls = [f"{_constructor(Bucket(*row))}," for row in fitted["table"]]
+    say("    table=[", "cyan")
+    for first in range(0, len(calls), 2):
+        say(f"        {' '.join(calls[first : first + 2])}", "cyan")
+    say("    ]", "cyan")
+
+
+def _constructor(bucket: Bucket) -> str:
+    sides = bucket.frames, bucket.height, bucket.width
+    kind = "" if Bucket(*sides) == bucket else f", {bucket.data_type!r}"
+    return f"vstream.Bucket({', '.join(map(str, sides))}{kind})"

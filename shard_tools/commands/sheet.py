@@ -1,0 +1,74 @@
+"""A preview as a contact sheet, on which a clip is its first, middle and last frame."""
+
+import io
+
+from PIL import Image, ImageDraw, ImageFont
+
+from shard_tools.commands.exhibit import Exhibit, Sample, side_by_side
+from shard_tools.terminal import count, printable
+
+_WIDTH = 1280
+_TILE_HEIGHT = 112
+_MARGIN = 16
+_INK, _FAINT = "#1c2024", "#60646c"
+
+
+def render_sheet(exhibits: list[Exhibit]) -> bytes:
+    cards = [_card(each) for each in exhibits if each.samples[0].members]
+    if not cards:
+        raise ValueError("this dataset has no pictures for a contact sheet; use -o preview.html")
+    content = _flow(cards, 2 * _MARGIN, _MARGIN)
+    sheet = Image.new("RGB", (content.width + 2 * _MARGIN, content.height + 2 * _MARGIN), "white")
+    sheet.paste(content, (_MARGIN, _MARGIN))
+    file = io.BytesIO()
+    sheet.save(file, "PNG", optimize=True)
+    return file.getvalue()
+
+
+def _card(exhibit: Exhibit) -> Image.Image:
+    tiles = _flow([_tile(sample) for sample in exhibit.samples], 8, 8)
+    title = f"{exhibit.figures['bucket']}, {count(exhibit.figures['samples'], 'sample')}"
+    return _stacked([_label(title, _WIDTH, 14, _INK), tiles])
+
+
+def _tile(sample: Sample) -> Image.Image:
+    """A row of frames for each member, and the caption."""
+    rows = []
+    for frames in sample.members.values():
+        row = side_by_side(frames, gap=2)
+        row.thumbnail((_WIDTH, _TILE_HEIGHT), Image.Resampling.LANCZOS)
+        rows.append(row)
+    width = max((row.width for row in rows), default=_TILE_HEIGHT)
+    caption = "[stand-in] " * sample.is_replacement + (
+        sample.text or sample.source_path or sample.key
+    )
+    return _stacked([*rows, _label(caption, width, 11, _FAINT)])
+
+
+def _label(text: str, most_width: int, size: int, colour: str) -> Image.Image:
+    font, text = ImageFont.load_default(size), printable(text, 300)
+    while len(text) > 1 and font.getlength(text) > most_width:
+        text = f"{text[:-2]}…"
+    label = Image.new("RGB", (int(font.getlength(text)) + 1, size * 3 // 2), "white")
+    ImageDraw.Draw(label).text((0, 0), text, colour, font)
+    return label
+
+
+def _stacked(pictures: list[Image.Image], gap: int = 2) -> Image.Image:
+    height = sum(picture.height + gap for picture in pictures) - gap
+    stack, top = Image.new("RGB", (max(p.width for p in pictures), height), "white"), 0
+    for picture in pictures:
+        stack.paste(picture, (0, top))
+        top += picture.height + gap
+    return stack
+
+
+def _flow(pictures: list[Image.Image], across: int, down: int) -> Image.Image:
+    """Left to right and then down, like words on a page."""
+    lines: list[list[Image.Image]] = []
+    for picture in pictures:
+        if lines and sum(p.width + across for p in lines[-1]) + picture.width <= _WIDTH:
+            lines[-1].append(picture)
+        else:
+            lines.append([picture])
+    return _stacked([side_by_side(line, across) for line in lines], down)
