@@ -65,7 +65,7 @@ def test_threads_get_their_own_frames_and_keep_them(decoder):
 
 @needs_gpu
 def test_decoding_does_not_wait_for_the_model(decoder):
-    videos = [make_video(8, 144, 192), make_video(8, 360, 640)]
+    videos = [make_video(8, height, 640) for height in (144, 352, 360, 368)]
     for video in videos:
         decoder.decode(video, [1, 6], SMALL)
     torch.cuda._sleep(4_000_000_000)  # clock cycles: about two seconds

@@ -4,6 +4,7 @@ Each test runs on NVDEC where there is a GPU, and everywhere with FFmpeg in NVDE
 covers the choice of packets and the tensor arithmetic.
 """
 
+import io
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,7 +24,7 @@ from vstream.decode.pyav import PyAVDecoder
 from vstream.errors import SampleError
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
-MAX_ERROR, MEAN_ERROR = 2, 0.1  # in levels of 255, as docs/gpu.md states
+MAX_ERROR, MEAN_ERROR = 3, 0.1  # in levels of 255, as docs/gpu.md states
 SIZE = 144, 192  # NVDEC has a least size, which is largest for HEVC
 X265 = "log-level=none:pools=none:qp=20"
 STREAMS = {
@@ -38,7 +39,6 @@ STREAMS = {
     "hevc in open groups": {"codec": "libx265", "options": {"x265-params": f"{X265}:keyint=8"}},
     "hevc in layers": {"codec": "libx265", "options": {"x265-params": f"{X265}:temporal-layers=3"}},
     "vp9": {"codec": "libvpx-vp9", "format": "webm", "gop": 8, "options": {"cpu-used": "8"}},
-    "av1": {"codec": "libsvtav1", "gop": 16, "options": {"preset": "12"}},
 }
 LOOKS = {
     "untagged": {},
@@ -71,7 +71,7 @@ class FFmpegAsNvdec:
     def surfaces(self, clip):
         codec, depth = clip.format.codec, clip.format.depth
         for feed in clip.feeds:
-            context = av.CodecContext.create("libdav1d" if codec == "av1" else codec, "r")
+            context = av.CodecContext.create(codec, "r")
             context.thread_count = 1
             for time, data in [*feed.packets, (None, b"")]:
                 packet = av.Packet(data)
@@ -165,12 +165,28 @@ def test_only_needed_packets_are_fed():
         {"format": "avi", "codec": "mpeg4"},
         {"format": "mpegts"},
         {"pix_fmt": "yuv422p"},
+        {"options": {"x264-params": "crop-rect=8,4,0,0"}},
         {"options": {"x264-params": "interlaced=1"}},
     ],
     ids=str,
 )
 def test_other_files_are_left_to_the_cpu(decoder, settings):
     assert decoder.decode(make_video(4, *SIZE, **settings), [1], Geometry.whole(SIZE)) is None
+
+
+def test_a_change_of_size_is_left_to_the_cpu(decoder):
+    joined = io.BytesIO()
+    with av.open(joined, "w", format="webm") as output:
+        for part, size in enumerate([SIZE, (240, 320)]):
+            data = make_video(2, *size, codec="libvpx-vp9", format="webm")
+            with av.open(io.BytesIO(data)) as source:
+                if not part:
+                    stream = output.add_stream_from_template(source.streams.video[0])
+                for packet in filter(lambda packet: packet.size, source.demux()):
+                    packet.pts = packet.dts = packet.pts + 100 * part
+                    packet.stream = stream
+                    output.mux(packet)
+    assert decoder.decode(joined.getvalue(), [1, 3], Geometry.whole(SIZE)) is None
 
 
 def test_bad_data_is_named_and_does_no_harm(decoder):

@@ -9,16 +9,16 @@ from weakref import WeakSet
 
 import torch
 
-from vstream.decode.cuda_packets import Clip, Unsupported, read_clip
+from vstream.decode.cuda_packets import Clip, Format, Unsupported, read_clip
 from vstream.decode.cuda_pixels import convert, finish
-from vstream.decode.cuda_session import Session
+from vstream.decode.cuda_session import Session, check_support
 from vstream.decode.frames import checked_positions
 from vstream.decode.geometry import Geometry
 from vstream.decode.interface import Bytes
 from vstream.errors import import_extra
 
 _log = logging.getLogger(__name__)
-_SESSIONS_PER_THREAD = 3
+_SESSIONS_PER_THREAD = 6
 
 
 class CudaDecoder:
@@ -75,13 +75,13 @@ class CudaDecoder:
 
 
 class _Worker:
-    """One thread's stream, and its sessions with the least recently used first."""
+    """One thread's stream, and its sessions with the most recently used first."""
 
     def __init__(self, nvc: ModuleType, device: torch.device) -> None:
         self._nvc = nvc
         # The work is brief, and at normal priority it would queue behind the model's kernels.
         self._stream = torch.cuda.Stream(device, priority=-1)
-        self._sessions: dict[tuple[str, int, bool], Session] = {}
+        self._sessions: list[Session] = []
         self._lock = threading.Lock()
 
     def decode(self, clip: Clip, geometry: Geometry) -> torch.Tensor:
@@ -89,26 +89,27 @@ class _Worker:
         # Leaving the stream's context would otherwise return to GPU 0 and start CUDA there.
         torch.cuda.set_device(device)
         with self._lock, torch.cuda.stream(self._stream), torch.autocast("cuda", enabled=False):
+            check_support(self._nvc, clip.format, device)
             count = sum(len(feed.wanted) for feed in clip.feeds)
             out = torch.empty(count, 3, *geometry.shape, dtype=torch.uint8, device=device)
-            kind = clip.format.codec, clip.format.depth, clip.format.subsampled
-            session = self._sessions.pop(kind, None)  # after a failure it is not put back
+            session = self._take_session(clip.format)  # after a failure it is not put back
             try:
-                if session is None or not session.fits(clip.format.size):
-                    session = Session(self._nvc, clip.format, self._stream)
                 convert(session.surfaces(clip.format, clip.feeds), clip, geometry, out)
-            except (self._nvc.PyNvVCException, self._nvc.PyNvVCExceptionUnsupported) as error:
-                raise Unsupported(str(error)) from error
             finally:
                 finish()
-            self._sessions[kind] = session
-            if len(self._sessions) > _SESSIONS_PER_THREAD:
-                del self._sessions[next(iter(self._sessions))]
+            self._sessions = [session, *self._sessions][:_SESSIONS_PER_THREAD]
             return out
 
     def close(self) -> None:
         with self._lock:
             self._sessions.clear()
+
+    def _take_session(self, format: Format) -> Session:
+        """Reuse one where possible: making or destroying a session waits for the whole device."""
+        for place, session in enumerate(self._sessions):
+            if session.fits(format):
+                return self._sessions.pop(place)
+        return Session(self._nvc, format, self._stream)
 
 
 def _import_quietly() -> ModuleType:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import ceil
 
 import av
 from av.packet import Packet
@@ -12,8 +13,8 @@ from vstream.decode.display import Colour, Orientation, first_frame
 from vstream.decode.interface import Bytes
 from vstream.decode.timeline import Run, Timeline, VideoPacket
 
-# The codecs whose standards fix every pixel, so that NVDEC and FFmpeg decode them alike.
-_CODECS = frozenset(["h264", "hevc", "vp9", "av1"])
+# The codecs on which NVDEC is known to give FFmpeg's pixels, and the block that each pads to.
+_BLOCKS = {"h264": 16, "hevc": 64, "vp9": 64}
 # Bits a sample, and whether chroma is halved in both directions.
 _PIXEL_FORMATS = {
     "yuv420p": (8, True),
@@ -27,6 +28,7 @@ _PIXEL_FORMATS = {
 }
 _START_CODE = b"\0\0\0\1"
 _SLICE_HEADER_BYTES = 96
+_VP9_HEADER_BYTES = 8  # of a keyframe: its profile, colours and size
 _RELEASE_DELAY = 17  # packets after its own by which a decoder must have released a frame
 
 
@@ -42,6 +44,7 @@ class Format:
     depth: int
     subsampled: bool
     size: tuple[int, int]  # (height, width)
+    blocks: tuple[int, int]  # the size before cropping, in whole blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +68,7 @@ class Clip:
 def read_clip(data: Bytes, frames: Sequence[int]) -> Clip:
     """Raises `Unsupported` for a file to leave to the CPU, and `SampleError` for a bad one."""
     with open_video(data) as video:
-        timeline = Timeline.read(video, until=frames[-1]) if video.codec in _CODECS else None
+        timeline = Timeline.read(video, until=frames[-1]) if video.codec in _BLOCKS else None
         if timeline is None:
             raise Unsupported("only the CPU can number the frames of this codec or container")
         if any(packet.has_sidedata("new_extradata") for packet in timeline.packets):
@@ -81,17 +84,25 @@ def read_clip(data: Bytes, frames: Sequence[int]) -> Clip:
         runs = timeline.runs(frames)
         keyframe = timeline.packets[runs[0].packets.start]
         frame = (syntax and _tags_only(video, syntax, keyframe)) or first_frame(video, keyframe)
-        if frame.format.name not in _PIXEL_FORMATS or frame.interlaced_frame:
-            raise Unsupported("the pictures are interlaced, or not 4:2:0 or 4:4:4 YUV")
-        depth, subsampled = _PIXEL_FORMATS[frame.format.name]
-        if subsampled and (frame.height % 2 or frame.width % 2):
-            raise Unsupported("NVDEC would stretch an odd side to an even one")
-        return Clip(
-            Format(video.codec, depth, subsampled, (frame.height, frame.width)),
-            Colour.of(frame),
-            Orientation.of(frame),
-            [_feed(timeline, run, syntax) for run in runs],
-        )
+        if video.codec == "vp9":
+            keyframes = (timeline.packets[at] for at in timeline.keyframes)
+            if len({bytes(memoryview(each)[:_VP9_HEADER_BYTES]) for each in keyframes}) > 1:
+                raise Unsupported("the stream changes its parameters")
+        feeds = [_feed(timeline, run, syntax) for run in runs]
+        return Clip(_format(video, frame), Colour.of(frame), Orientation.of(frame), feeds)
+
+
+def _format(video: Video, frame: VideoFrame) -> Format:
+    if frame.format.name not in _PIXEL_FORMATS or frame.interlaced_frame:
+        raise Unsupported("the pictures are interlaced, or not 4:2:0 or 4:4:4 YUV")
+    depth, subsampled = _PIXEL_FORMATS[frame.format.name]
+    if subsampled and (frame.height % 2 or frame.width % 2):
+        raise Unsupported("NVDEC would stretch an odd side to an even one")
+    context, block = video.stream.codec_context, _BLOCKS[video.codec]
+    if frame.width != context.width:
+        raise Unsupported("FFmpeg keeps a left margin that NVDEC would crop")
+    blocks = ceil(context.coded_height / block), ceil(context.coded_width / block)
+    return Format(video.codec, depth, subsampled, (frame.height, frame.width), blocks)
 
 
 class _NalSyntax:

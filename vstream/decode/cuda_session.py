@@ -1,8 +1,10 @@
 """One NVDEC session, which lives on from clip to clip."""
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import chain
 from types import ModuleType, SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +12,20 @@ import torch
 from vstream.decode.cuda_packets import Feed, Format, Unsupported
 
 _ROOMY_SIDE = 1920  # a session is made for at least this, so that most clips fit the first one
-_LARGEST_BLOCK = 64  # coded pictures are padded to whole blocks
+
+
+def check_support(nvc: ModuleType, format: Format, device: torch.device) -> None:
+    """Ask first: a session that fails must be destroyed, and that waits for the whole device."""
+    limits = _limits(nvc, device.index, format.codec, format.depth, format.subsampled)
+    height, width = format.size
+    if not limits["supported"]:
+        chroma = "4:2:0" if format.subsampled else "4:4:4"
+        raise Unsupported(f"this GPU does not decode {format.depth}-bit {chroma} {format.codec}")
+    if not (
+        limits["height_min"] <= height <= limits["height_max"]
+        and limits["width_min"] <= width <= limits["width_max"]
+    ):
+        raise Unsupported(f"this GPU does not decode {format.codec} at {width}x{height}")
 
 
 class Session:
@@ -31,10 +46,14 @@ class Session:
             maxheight=self._capacity,
         )
 
-    def fits(self, size: tuple[int, int]) -> bool:
-        # PyNvVideoCodec overlooks a new size that pads to the same blocks as the last one.
-        change = max(abs(new - old) for new, old in zip(size, self._format.size, strict=True))
-        return max(size) <= self._capacity and not 0 < change < _LARGEST_BLOCK
+    def fits(self, new: Format) -> bool:
+        old = self._format
+        return (
+            (new.codec, new.depth, new.subsampled) == (old.codec, old.depth, old.subsampled)
+            and max(new.size) <= self._capacity
+            # PyNvVideoCodec overlooks a new size that pads to the same blocks as the last one.
+            and (new.size == old.size or new.blocks != old.blocks)
+        )
 
     def surfaces(self, format: Format, feeds: list[Feed]) -> Iterator[torch.Tensor]:
         """Yield a flat view of each wanted frame, good on the session's stream until the next."""
@@ -59,7 +78,7 @@ class Session:
         for time, data in chain(feed.packets, [(0, b"")]):  # an empty packet ends the stream
             packet.bsl_data = np.frombuffer(data, np.uint8).ctypes.data if data else 0
             packet.bsl, packet.pts = len(data), time
-            for frame in self._decoder.Decode(packet):
+            for frame in self._send(packet):
                 if frame.timestamp <= latest:
                     raise Unsupported("the frames come in another order than their timestamps")
                 latest = frame.timestamp
@@ -67,10 +86,28 @@ class Session:
                     wanted.pop()
                     yield frame.GetPtrToPlane(0)
             if not wanted and data:
-                self._decoder.Decode(self._nvc.PacketData())
+                self._send(self._nvc.PacketData())
                 return
         if wanted:
             raise Unsupported("NVDEC left out a frame")
+
+    def _send(self, packet: object) -> Any:
+        nvc = self._nvc
+        try:
+            return self._decoder.Decode(packet)
+        except (nvc.PyNvVCException, nvc.PyNvVCExceptionUnsupported, RuntimeError) as error:
+            raise Unsupported(" ".join(str(error).split())) from error
+
+
+@cache
+def _limits(nvc: ModuleType, gpu: int, codec: str, depth: int, subsampled: bool) -> dict[str, int]:
+    limits: dict[str, int] = nvc.GetDecoderCaps(
+        gpuid=gpu,
+        codec=getattr(nvc.cudaVideoCodec, codec.upper()),
+        chromaformat=getattr(nvc.cudaVideoChromaFormat, "420" if subsampled else "444"),
+        bitdepth=depth,
+    )
+    return limits
 
 
 def _view(address: int, samples: int, sample_bytes: int, device: torch.device) -> torch.Tensor:
