@@ -16,6 +16,14 @@ _EQUIVALENTS = {
     "rename": ".map with a function that returns the new dict",
     "map_dict": ".map with a function that changes the dict",
     "map_tuple": ".map with a function that changes the tuple",
+    "rename_keys": ".map with a function that returns the new dict",
+    "extract_keys": ".decode(only=[...]), then .map(operator.itemgetter(...))",
+    "unlisted": "no .batch, which gives single samples",
+    "xdecode": ".decode(), then .map for member types of your own",
+    "log_keys": ".map with a function that logs sample['__key__']",
+    "mcached": "Dataset(source, cache_dir=...), which keeps the undecoded bytes",
+    "lmdb_cached": "Dataset(source, cache_dir=...), which keeps the undecoded bytes",
+    "append": ".map, or vstream.stages inside a webdataset pipeline",
     "compose": ".map, or vstream.stages inside a webdataset pipeline",
 }
 

@@ -1,15 +1,18 @@
 """From what a user passes to `Dataset` to open indexes."""
 
 import os
+import shlex
 from collections.abc import Sequence
-from itertools import islice
+from itertools import groupby, islice
 
 from braceexpand import braceexpand
 
 from vstream.errors import FormatError
+from vstream.foreign.rules import TAR_SUFFIXES, compressed
 from vstream.format.manifest import MANIFEST_NAME, WORK_FOLDER, Manifest
 from vstream.index.table import Index
-from vstream.storage.store import Store, display, join
+from vstream.storage.store import Missing, Store
+from vstream.storage.urls import display, join, local_path, scheme, split
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -20,8 +23,8 @@ def expand(pattern: str) -> list[str]:
     """The names that a brace pattern such as `train-{000..127}.tar` stands for."""
     try:
         names = list(islice(braceexpand(pattern, escape=False), MAX_EXPANSION + 1))
-    except ValueError as error:
-        raise FormatError(f"Cannot expand {display(pattern)!r}: {error}") from error
+    except ValueError:  # its message holds the pattern, which may be signed
+        raise FormatError(f"Cannot expand {display(pattern)!r}. Check its braces.") from None
     if len(names) > MAX_EXPANSION:
         raise FormatError(
             f"{display(pattern)!r} expands to more than {MAX_EXPANSION:,} names. Check its ranges."
@@ -30,24 +33,71 @@ def expand(pattern: str) -> list[str]:
 
 
 def open_indexes(source: Source, store: Store) -> list[Index]:
-    patterns = [source] if isinstance(source, str | os.PathLike) else list(source)
-    if not patterns:
+    """An index for each folder, and one for each series of tars."""
+    items = [source] if isinstance(source, str | os.PathLike) else list(source)
+    if not items:
         raise ValueError("source is an empty list; pass at least one packed folder")
-    return [
-        open_folder(folder, store) for pattern in patterns for folder in expand(os.fspath(pattern))
-    ]
+    given = [os.fspath(item) for item in items]
+    found = [(name, pattern) for pattern in given for name in readable_names(pattern)]
+    indexes = []
+    for are_tars, group in groupby(found, lambda pair: _is_tar(pair[0])):
+        names, patterns = zip(*group, strict=True)
+        if are_tars:
+            from vstream.foreign.automatic import open_tars  # it imports the decoders
+
+            indexes.append(open_tars(names, list(dict.fromkeys(patterns)), store))
+        else:
+            indexes += (open_folder(name, store) for name in names)
+    for index in indexes:
+        store.expect([index.folder, *(shard.path for shard in index.manifest.shards)])
+    return indexes
+
+
+def readable_names(pattern: str) -> list[str]:
+    """What `pattern` stands for, unless it cannot be read in ranges."""
+    if pattern.startswith("pipe:"):  # the command is not shown: it may hold a token
+        raise FormatError(
+            "A pipe: source can only be read from end to end. Give the URL itself, such as "
+            "s3://bucket/train-{000..127}.tar, or stream it through webdataset with vstream.stages."
+        )
+    names = expand(pattern)
+    for name in names:
+        if _is_tar(name) and not display(name).lower().endswith(".tar"):
+            raise compressed(name)
+    return names
+
+
+def _is_tar(name: str) -> bool:
+    is_folder = not scheme(name) and local_path(name).is_dir()
+    return display(name).lower().endswith(TAR_SUFFIXES) and not is_folder
 
 
 def open_folder(folder: str, store: Store) -> Index:
+    """`folder` may also be the manifest in it."""
+    if split(folder)[1] == MANIFEST_NAME:
+        folder = split(folder)[0]
     url = join(folder, MANIFEST_NAME)
-    if store.exists(url):
-        return Index(folder, Manifest.from_bytes(store.read_file(url), display(url)), store)
-    if store.exists(join(folder, WORK_FOLDER)):
-        raise FormatError(
-            f"{display(folder)} is unfinished: it is still being written, or its writer stopped. "
-            "Run the same vstream-pack command again to finish it."
+    try:
+        data = store.read_file(url)
+    except Missing:
+        raise _not_a_dataset(folder) from None
+    return Index(folder, Manifest.from_bytes(data, display(url)), store)
+
+
+def _not_a_dataset(folder: str) -> FormatError:
+    path = None if scheme(folder) else local_path(folder)
+    if path and (path / WORK_FOLDER).exists():
+        return FormatError(
+            f"{folder} is unfinished: it is still being written, or its writer stopped. "
+            "Run the same vstream-pack command, or vstream index, again to finish it."
         )
-    raise FormatError(
+    if path and any(path.glob("*.tar")):
+        name = shlex.quote(folder)
+        return FormatError(
+            f"{folder} has tars and no {MANIFEST_NAME}. "
+            f"Index them where they lie with `vstream index {name}/*.tar {name}`."
+        )
+    return FormatError(
         f"{display(folder)} is not a packed dataset: it has no {MANIFEST_NAME}. "
-        "Check the path, or make one with `vstream-pack SOURCE OUT`."
+        "Check the path, or make or finish one with `vstream-pack SOURCE OUT`."
     )

@@ -1,15 +1,33 @@
 """The one door to stored bytes."""
 
+import io
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import xxhash
+from filelock import FileLock
 
 from vstream.errors import StorageError
+from vstream.storage.cache import Cache
+from vstream.storage.clients import CONNECTIONS
 from vstream.storage.extent import Extent
+from vstream.storage.remote import Missing, Remote, RemoteFile
+from vstream.storage.transfer import Refusal, Transfer
+from vstream.storage.urls import display, join, local_path, scheme
+from vstream.units import parse_size
+
+__all__ = ["Missing", "Stat", "Store", "display", "join", "user_cache_folder"]
 
 _RETRY_DELAYS = (0.05, 0.5)
+_LOCAL_THREADS = 2
+_NETWORK_DISK_THREADS = 8
+_REMOTE_BUFFER = 16 << 20
+_COPY_KEPT_SECONDS = 30 * 24 * 3600
 
 
 def user_cache_folder() -> Path:
@@ -19,13 +37,9 @@ def user_cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vstream"
 
 
-def display(url: str) -> str:
-    """The form of a URL that is safe in logs, errors and samples."""
-    return url
-
-
-def join(folder: str, path: str) -> str:
-    return str(Path(folder, path).absolute())
+class Stat(NamedTuple):
+    size: int
+    version: str  # changes when the file does; "" if the server does not say
 
 
 class Store:
@@ -37,36 +51,177 @@ class Store:
         cache_size: int | str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.concurrency = 2
+        if options is not None and not isinstance(options, Mapping):  # not shown: it may be secret
+            raise TypeError(f"storage_options must be a dict; got a {type(options).__name__}")
+        self._remote, self._copies = Remote(options or {}), dict[tuple[str, str], Path]()
+        self._cache_dir = self._cache = None
+        self.is_remote, self.concurrency = False, _LOCAL_THREADS
+        if cache_dir is not None:
+            self._cache_dir = _checked_cache_dir(os.fspath(cache_dir))
+            limit = None if cache_size is None else parse_size(cache_size, "cache_size")
+            self._cache, self.concurrency = Cache(self._cache_dir, limit), _NETWORK_DISK_THREADS
+        elif cache_size is not None:
+            raise ValueError("cache_size limits cache_dir, so give cache_dir too")
+
+    def expect(self, urls: Iterable[str]) -> None:
+        """Get ready to fetch from these. A remote one needs many reads under way at once."""
+        if any(map(scheme, urls)):
+            self.is_remote, self.concurrency = True, CONNECTIONS
 
     def exists(self, url: str) -> bool:
-        return Path(url).exists()
+        try:
+            self.stat(url)
+        except Missing:
+            return False
+        return True
+
+    def stat(self, url: str) -> Stat:
+        if not scheme(url):
+            with _local_errors(url):
+                status = local_path(url).stat()
+            return Stat(status.st_size, str(status.st_mtime_ns))
+        transfer = Transfer(url, 0, 1, len)  # a signed URL allows GET alone
+        self._remote.pull(transfer)
+        if transfer.size is None:
+            raise StorageError(
+                f"Cannot read {display(url)}: the server does not tell its size, so it cannot "
+                "serve Range requests. Use another server, or download the dataset."
+            )
+        return Stat(transfer.size, transfer.version or "")
 
     def read_file(self, url: str) -> bytes:
-        return Path(url).read_bytes()
+        if not scheme(url):
+            with _local_errors(url):
+                return local_path(url).read_bytes()
+        chunks: list[bytes] = []
+        self._remote.pull(Transfer(url, 0, None, chunks.append))
+        return b"".join(chunks)
+
+    @contextmanager
+    def open(self, url: str, stat: Stat) -> Iterator[IO[bytes]]:
+        """For reading from end to end. Raises if the file is no longer the one that had `stat`."""
+        if scheme(url):
+            yield io.BufferedReader(RemoteFile(self._remote, url, *stat), _REMOTE_BUFFER)
+            return
+        with _local_errors(url), local_path(url).open("rb", buffering=1 << 20) as file:
+            yield file
+        if self.stat(url) != stat:
+            raise StorageError(f"{url} changed while it was being read. Start again.")
 
     def local_copy(self, url: str, fingerprint: str) -> Path:
         """A file on this machine with the content of `url`, which `fingerprint` identifies."""
-        return Path(url)
+        if not scheme(url):
+            return local_path(url)
+        if (known := self._copies.get((url, fingerprint))) and known.exists():
+            return known
+        stat, failures = self.stat(url), []
+        name = xxhash.xxh3_128_hexdigest(ascii((display(url), fingerprint, *stat)).encode())
+        for folder in filter(None, (self._cache_dir, user_cache_folder())):
+            try:
+                path = self._download(url, stat, folder / "copies" / name)
+            except OSError as error:
+                failures.append(f"{folder} ({error.strerror})")
+            else:
+                self._copies[url, fingerprint] = path
+                return path
+        raise StorageError(
+            f"Cannot keep a copy of {display(url)} in {' or '.join(failures)}. "
+            "Set VSTREAM_CACHE to a folder with room."
+        )
+
+    def _download(self, url: str, stat: Stat, path: Path) -> Path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):  # one rank downloads, and the others wait
+            if not (path.exists() and path.stat().st_size == stat.size):
+                _remove_unused(path.parent)
+                partial = path.with_suffix(".partial")
+                try:
+                    self._save(url, stat, partial)
+                    partial.replace(path)
+                finally:
+                    partial.unlink(missing_ok=True)
+            with suppress(OSError):
+                os.utime(path)
+        return path
+
+    def _save(self, url: str, stat: Stat, path: Path) -> None:
+        failures: list[OSError] = []
+
+        def write(chunk: bytes) -> None:
+            try:
+                file.write(chunk)
+            except OSError as error:  # the disk's fault must not be retried as the network's
+                failures.append(error)
+                raise Refusal from None
+
+        with path.open("wb") as file:
+            try:
+                self._remote.pull(Transfer(url, 0, None, write, *stat))
+            except StorageError:
+                if not failures:
+                    raise
+                raise failures[0] from None
+            file.flush()
+            os.fsync(file.fileno())
 
     def fetch(self, extent: Extent, out: memoryview) -> None:
         """Fill `out` with the verified bytes of `extent`, or raise `StorageError`."""
-        for delay in _RETRY_DELAYS:
-            try:
-                return self._fetch_once(extent, out)
-            except StorageError:
-                time.sleep(delay)
-        return self._fetch_once(extent, out)
+        if not self._cache:
+            self._fetch(extent, out)
+        elif len(missing := self._cache.read(extent, out)):
+            # One read spans them all, and what it overwrites is verified with them.
+            rest = extent.part(np.arange(missing[0], missing[-1] + 1))
+            start = rest.offset - extent.offset
+            data = out[start : start + rest.size]
+            self._fetch(rest, data)
+            self._cache.write(extent.part(missing), data)
 
-    def _fetch_once(self, extent: Extent, out: memoryview) -> None:
-        filled = 0
-        try:
-            with Path(extent.url).open("rb", buffering=0) as file:
-                file.seek(extent.offset)
-                while filled < len(out) and (count := file.readinto(out[filled:])):
-                    filled += count
-        except OSError as error:
-            raise StorageError(
-                f"Cannot read sample {extent.keys[0]!r} of {display(extent.url)}: {error.strerror}."
-            ) from error
-        extent.verify(out[:filled], display(extent.url))
+    def _fetch(self, extent: Extent, out: memoryview) -> None:
+        is_remote, name = bool(scheme(extent.url)), display(extent.url)
+        for delay in (*_RETRY_DELAYS, None):
+            if is_remote and extent.size:  # it has its own retries; those here are for bad bytes
+                transfer = Transfer.into(out, extent.url, extent.offset, extent.shard_size, None)
+                self._remote.pull(transfer, f"sample {extent.keys[0]!r}")
+            try:
+                extent.verify(out if is_remote else _read_local(extent, out), name)
+                return
+            except StorageError:
+                if delay is None:
+                    raise
+                time.sleep(delay)
+
+
+def _read_local(extent: Extent, out: memoryview) -> memoryview:
+    filled = 0
+    with (
+        _local_errors(f"sample {extent.keys[0]!r} of {extent.url}"),
+        local_path(extent.url).open("rb", buffering=0) as file,
+    ):
+        file.seek(extent.offset)
+        while filled < len(out) and (count := file.readinto(out[filled:])):
+            filled += count
+    return out[:filled]
+
+
+@contextmanager
+def _local_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+        kind = Missing if is_missing else StorageError
+        raise kind(f"Cannot read {name}: {error.strerror or error}.") from error
+
+
+def _checked_cache_dir(name: str) -> Path:
+    folder = local_path(name).expanduser().absolute()
+    if scheme(name) or not name or folder.is_file():
+        raise ValueError(f"cache_dir must be a folder on this machine; got {display(name)!r}")
+    return folder
+
+
+def _remove_unused(folder: Path) -> None:
+    for path in folder.iterdir():
+        with suppress(OSError):
+            if path.suffix != ".lock" and path.stat().st_mtime < time.time() - _COPY_KEPT_SECONDS:
+                path.unlink()

@@ -1,0 +1,1 @@
+"""WebDataset tars that other tools wrote, indexed where they lie."""

@@ -1,0 +1,173 @@
+"""Sees a transfer through: what is retried, for how long, and what the user is told."""
+
+import io
+import logging
+import random
+import ssl
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from vstream.errors import StorageError
+from vstream.storage.clients import attempt
+from vstream.storage.transfer import BadStatus, Refusal, Transfer
+from vstream.storage.urls import display, scrub
+
+logger = logging.getLogger("vstream")
+
+STALL_SECONDS = 20.0
+# Without headway. Well inside the 10 minutes after which NCCL ends a job.
+PATIENCE_SECONDS = 120.0
+# For a server that has never answered, or that another read has just given up on.
+SHORT_PATIENCE_SECONDS = 15.0
+FIRST_DELAY_SECONDS = 0.1
+_LONGEST_DELAY_SECONDS = 10.0
+_HEADWAY_BYTES = 256 << 10
+_WARN_EVERY_SECONDS = 30.0
+_PASSING = (408, 425, 429)
+_DENIED = "Check the credentials and storage_options; a signed URL may have expired"
+_ADVICE = {
+    401: _DENIED,
+    403: _DENIED,
+    404: "Check the path",
+    416: "It is shorter than expected, so it was replaced or cut short. Restore it",
+}
+# The global generator belongs to the trainer.
+_jitter = random.SystemRandom().uniform
+
+
+class Missing(StorageError):
+    """There is no such file."""
+
+
+class _Failure(NamedTuple):
+    cause: str
+    status: int | None = None
+    may_pass: bool = False
+
+
+class Remote:
+    """Holds options and no client, so it may be pickled and forked."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = dict(options)
+        self._answers, self._next_warning = False, 0.0
+
+    def pull(self, transfer: Transfer, what: str = "") -> None:
+        """Finish `transfer`, or raise `StorageError`. `what` names a part of the object."""
+        name = f"{what} of {display(transfer.url)}" if what else display(transfer.url)
+        since, mark, delay = time.monotonic(), transfer.position, FIRST_DELAY_SECONDS
+        while True:
+            failure = self._try(transfer)
+            if transfer.is_done:
+                return
+            if transfer.position - mark >= _HEADWAY_BYTES:
+                since, mark, delay = time.monotonic(), transfer.position, FIRST_DELAY_SECONDS
+            if failure and not failure.may_pass:
+                kind = Missing if failure.status == 404 else StorageError
+                raise kind(f"Cannot read {name}: {failure.cause}.")
+            waited = time.monotonic() - since
+            if waited > (PATIENCE_SECONDS if self._answers else SHORT_PATIENCE_SECONDS):
+                self._answers = False
+                cause = failure.cause if failure else "the server sends almost nothing"
+                raise StorageError(
+                    f"Cannot read {name}: {cause}. Gave up after {waited:.0f} s at byte "
+                    f"{transfer.position:,}; check the network and the server."
+                )
+            if failure:
+                if delay > 4 * FIRST_DELAY_SECONDS and time.monotonic() > self._next_warning:
+                    self._next_warning = time.monotonic() + _WARN_EVERY_SECONDS
+                    logger.warning("Still trying to read %s: %s.", name, failure.cause)
+                time.sleep(_jitter(delay / 2, delay))
+                delay = min(2 * delay, _LONGEST_DELAY_SECONDS)
+
+    def _try(self, transfer: Transfer) -> _Failure | None:
+        """A client's error may hold the signed URL, so only words about it leave this method."""
+        before, failure = transfer.position, None
+        try:
+            attempt(transfer, self._options, STALL_SECONDS, PATIENCE_SECONDS)
+        except (ImportError, MemoryError, StorageError):
+            raise
+        except Exception as error:  # each client has errors of its own
+            failure = self._judge(error, transfer.url)
+        if failure and failure.status == 416 and transfer.size is None:
+            transfer.size = transfer.position  # an empty object has no range
+        if transfer.position > before or (failure and failure.status):
+            self._answers = True
+        elif not failure and not transfer.is_done:
+            failure = _Failure("the server sent no data", may_pass=True)
+        return failure
+
+    def _judge(self, error: Exception, url: str) -> _Failure:
+        if isinstance(error, Refusal):
+            return _Failure(str(error))
+        if isinstance(error, TimeoutError):
+            return _Failure("the connection stalled", may_pass=True)
+        words = scrub(f"{type(error).__name__}: {error}", url, self._options).rstrip(". ")[:300]
+        status = next(filter(None, map(_status, _chain(error))), None)
+        if status is None:
+            return _Failure(words, may_pass=_may_pass(error))
+        cause = f"HTTP {status}" if isinstance(error, BadStatus) else f"HTTP {status} ({words})"
+        if status >= 500 or status in _PASSING:
+            return _Failure(cause, status, may_pass=True)
+        return _Failure(f"{cause}. {_ADVICE[status]}" if status in _ADVICE else cause, status)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status behind an error of ours, botocore, gcsfs or huggingface_hub."""
+    if type(error).__module__.startswith("aiohttp"):  # it calls a body that is cut short a 400
+        return None
+    response = getattr(error, "response", None)
+    if isinstance(response, Mapping):
+        if response.get("Error", {}).get("Code") == "RequestTimeout":  # S3 sends it as a 400
+            return 408
+        found = [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]
+    else:
+        found = [getattr(response, "status_code", None)]
+    found += [getattr(error, name, None) for name in ("status", "code")]
+    if isinstance(error, FileNotFoundError | IsADirectoryError):
+        found.append(404)
+    if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):
+        found.append(403)
+    return next((status for status in found if type(status) is int and 300 <= status < 600), None)
+
+
+def _may_pass(error: Exception) -> bool:
+    """Anything may be the network's fault but wrong options, credentials and certificates."""
+    lasting = ValueError, TypeError, NotImplementedError, ssl.SSLCertVerificationError
+    kind = type(error).__name__
+    if kind in ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"):
+        return False
+    return not (isinstance(error, lasting) or kind == "ParamValidationError")
+
+
+class RemoteFile(io.RawIOBase):
+    """Makes a request for each read, and refuses an object that changes between two."""
+
+    def __init__(self, remote: Remote, url: str, size: int, version: str) -> None:
+        self._remote, self._url, self._size, self._version = remote, url, size, version
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start, out = self._position, memoryview(buffer).cast("B")
+        transfer = Transfer.into(out, self._url, start, self._size, self._version)
+        if not transfer.is_done:
+            self._remote.pull(transfer)
+        self._position = transfer.position
+        return self._position - start
