@@ -98,6 +98,7 @@ class Feed:
         picked = self._pick_batches(left) if self._share[1] > 1 else None
         streams: dict[int, Stream] = {}
         seen = [0] * len(left)
+        head_start = any(part.index.store.is_remote for part in self.catalog.parts)
         for queue in plan.schedule(position):
             items = min(plan.batch_sizes[queue], left[queue])
             left[queue] -= items
@@ -107,9 +108,8 @@ class Feed:
                 continue
             if queue not in streams:
                 batches = picked[queue] if picked else None
-                source = windows(
-                    self.catalog, plan, position, queue, self.only, self._read_ahead, batches
-                )
+                limits = self.only, self._read_ahead, batches, head_start
+                source, head_start = windows(self.catalog, plan, position, queue, *limits), False
                 streams[queue] = Stream(source, plan.counts[queue], self.fetcher)
             yield Step(self, queue, *streams[queue].take(items))
             if not left[queue]:

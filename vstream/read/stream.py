@@ -37,11 +37,13 @@ def windows(
     only: Collection[str] | None = None,
     read_ahead: int = READ_AHEAD_BYTES,
     batches: Mask | None = None,
+    head_start: bool = False,
 ) -> Iterator[Window]:
     """What this rank reads of `queue`, in order. `batches` picks some of the rank's batches.
 
     A window is the rank's part of the lanes' shuffle windows at one depth. Where that is more
-    than the queue's share of `read_ahead`, it is cut, and the reads get shorter.
+    than the queue's share of `read_ahead`, it is cut, and the reads get shorter. With
+    `head_start`, the first batch is a window of its own, and so waits for no other sample.
     """
     own, line = plan.own_slots(position, queue), plan.line(position, queue)
     stripe = plan.window(position, queue) * position.lanes
@@ -60,6 +62,8 @@ def windows(
         if not len(numbers):
             done += count
             continue
+        if head_start:
+            numbers, head_start = numbers[: plan.batch_sizes[queue]], False
         refs = plan.refs(position.epoch, queue, line, own.start + numbers * own.step)
         window = Window(catalog, plan.layout.shapes, refs, only, max_bytes)
         done = int(numbers[window.items - 1]) + 1
