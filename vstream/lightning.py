@@ -46,6 +46,8 @@ class DataModule(LightningDataModule):
         if self._waiting_state:
             self._train_loader.load_state_dict(self._waiting_state)
             self._waiting_state = {}
+        elif self.trainer and self.trainer.current_epoch > self._train_loader.state_dict()["epoch"]:
+            self._train_loader.set_epoch(self.trainer.current_epoch)
         return self._train_loader
 
     def val_dataloader(self) -> WebLoader | list[WebLoader]:
@@ -62,6 +64,10 @@ class DataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._waiting_state = dict(state_dict)
+        if self.trainer:
+            # After a change of global batch, the resumed epoch has a length of its own. Lightning
+            # would keep it, and cut the later epochs short.
+            self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
         if self._train_loader is not None:
             self.train_dataloader()
 
