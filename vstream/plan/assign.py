@@ -21,6 +21,7 @@ Assign = Callable[[Mapping[str, NDArray[Any]], Floats], ArrayLike]
 Fate = Bucket | str  # a string is the reason for leaving a sample out
 
 FILTERED = "filtered out"
+UNPROBED = "samples whose main file could not be probed (see problems.jsonl beside the index)"
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Sorter:
         codes = np.zeros(chunk.rows, np.int32)
         types = pc.index_in(chunk.arrow("type"), pa.array(DATA_TYPES)).to_numpy()
         chosen = self._ask_user(chunk, chances)
+        if self._bucketing and (unprobed := kept & _is_unprobed(chunk, types)).any():
+            codes[unprobed], kept = self._code(UNPROBED), kept & ~unprobed
         for number, data_type in enumerate(DATA_TYPES):
             rows = np.flatnonzero(kept & (types == number))
             if len(rows):
@@ -143,6 +146,12 @@ class Sorter:
                 counts = np.full(len(rows), length)
                 codes[rows] = self._as_stored(data_type, counts, height[rows], width[rows])
         return codes
+
+
+def _is_unprobed(chunk: Chunk, types: Ints) -> Mask:
+    """An index of other tools' tars keeps damaged media, with no size."""
+    found: Mask = (types != DATA_TYPES.index("text")) & (chunk["frames"] == 0)
+    return found
 
 
 def nearest(choices: Sequence[Bucket], height: Ints, width: Ints) -> Ints:
