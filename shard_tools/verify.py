@@ -3,9 +3,8 @@
 import io
 import json
 import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
@@ -45,8 +44,7 @@ def verify(
         from vstream.index.sources import open_indexes
         from vstream.storage.store import Store
 
-        options = storage_options(storage_option)
-        indexes = open_indexes(dataset, Store(options=options))
+        indexes = open_indexes(dataset, Store(options=storage_options(storage_option)))
         for index in indexes:
             _check_fingerprint(index)
         places = [(index, n) for index in indexes for n in range(len(index.manifest.shards))]
@@ -54,7 +52,7 @@ def verify(
         size, samples = sum(s.size for s in shards), sum(s.samples for s in shards)
         problems: list[Problem] = []
         with progress("Verifying", size) as advance, ThreadPoolExecutor(_SHARDS_AT_ONCE) as threads:
-            results = threads.map(lambda at: list(_check_shard(at[0], at[1], options)), places)
+            results = threads.map(lambda at: list(_check_shard(*at)), places)
             for shard, found in zip(shards, results, strict=True):
                 problems += found
                 advance(shard.size)
@@ -109,31 +107,23 @@ def _check_fingerprint(index: "Index") -> None:
         raise FormatError(f"{display(url)} was changed after packing. Restore it from a copy.")
 
 
-@contextmanager
-def _open(url: str, options: Mapping[str, Any]) -> Iterator[IO[bytes]]:
-    from shard_tools.pack.remote import connect
-
-    with connect(url, options) as (filesystem, path), filesystem.open(path, "rb") as file:
-        yield file
-
-
-def _check_shard(index: "Index", number: int, options: Mapping[str, Any]) -> Iterator[Problem]:
+def _check_shard(index: "Index", number: int) -> Iterator[Problem]:
     from vstream.storage.store import display
 
     shard, url = index.manifest.shards[number], index.shard_url(number)
     start, stop = index.shard_bounds[number : number + 2].tolist()
     keys = index.read("key", start, stop).to_pylist() if shard.samples else []
     members = index.read("members", start, stop).to_pylist() if shard.samples else []
+    places = [(key, member) for key, own in zip(keys, members, strict=True) for member in own]
     name = display(url)
     try:
-        with _open(url, options) as file:
-            size = file.seek(0, io.SEEK_END)
-            if size != shard.size:
-                yield Problem(name, None, None, f"has {size:,} bytes, not {shard.size:,}")
-            for key, its_members in zip(keys, members, strict=True):
-                for member in its_members:
-                    if problem := _check_member(file, member, size):
-                        yield Problem(name, key, member["name"], problem)
+        stat = index.store.stat(url)
+        if stat.size != shard.size:
+            yield Problem(name, None, None, f"has {stat.size:,} bytes, not {shard.size:,}")
+        with index.store.open(url, stat) as file:
+            for key, member in sorted(places, key=lambda place: place[1]["offset"]):
+                if problem := _check_member(file, member, stat.size):
+                    yield Problem(name, key, member["name"], problem)
     except StorageError as error:
         lost = f"{count(len(keys), 'sample')}, the first with key {keys[0] if keys else None}"
         yield Problem(name, None, None, f"cannot be read ({lost}): {error}")

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from shard_tools.pack.options import Executor, Format, Packing, Reading, Running
-from shard_tools.pack.workers import Workers, keep_pandas_out
+from shard_tools.pack.workers import Workers, keep_pandas_out, usable_cores
 from shard_tools.terminal import StorageOptions, friendly_errors, pairs, storage_options
 from vstream.errors import VstreamError
 from vstream.units import parse_size
@@ -110,7 +110,7 @@ def pack(
         running = Running(timeout, _part(part), finish, append, overwrite)
         pool = None
         if executor == Executor.LOCAL:
-            pool = stack.enter_context(closing(Workers(workers or _cores())))
+            pool = stack.enter_context(closing(Workers(workers or usable_cores())))
 
         from shard_tools.pack import run
         from shard_tools.pack.output import Output
@@ -145,10 +145,6 @@ def _transcode_settings(transcode: bool, **options: Any) -> dict[str, Any] | Non
     from shard_tools.transcode import Settings
 
     return asdict(Settings(**given))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def main() -> None:

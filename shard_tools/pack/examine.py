@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shard_tools.pack import arrays
+from shard_tools.pack.jpeg import probe_jpeg
 from shard_tools.pack.options import Packing
-from shard_tools.pack.rows import MEDIA_EXTENSIONS, PICKLE_EXTENSIONS, TEXT_COLUMNS, File, Row
+from shard_tools.pack.rows import PICKLE_EXTENSIONS, TEXT_COLUMNS, File, Row
 from shard_tools.pack.text import decode_text
 from vstream.decode.interface import MediaInfo
 from vstream.decode.members import gunzip
 from vstream.decode.probe import check, probe
 from vstream.errors import SampleError
+from vstream.foreign.rules import MEDIA_EXTENSIONS
 from vstream.format.members import CAPTION, COLUMNS, TENSOR_EXTENSIONS
 from vstream.write.columns import to_json, utf8
 from vstream.write.sample import TENSORS, Facts, check_member, describe
@@ -95,7 +97,7 @@ def _add_file(sample: Sample, file: File, is_main: bool) -> None:
 
 
 def _probe_media(sample: Sample, name: str, data: bytes, is_main: bool) -> str:
-    media = probe(data)
+    media = probe_jpeg(data) or probe(data)
     if sample.packing.check:
         check(data)
     if is_main:

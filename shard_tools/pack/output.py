@@ -20,20 +20,18 @@ from shard_tools.pack.options import Running
 from shard_tools.pack.summary import REJECTED_NAME, Summary
 from vstream.errors import StorageError
 from vstream.format.manifest import INDEX_NAME, WORK_FOLDER, Manifest, shard_name
-from vstream.storage.store import user_cache_folder
+from vstream.storage.urls import local_path, scheme
 from vstream.write.columns import ColumnKinds
-from vstream.write.folder import PARTIAL, Folder, LocalFolder
+from vstream.write.folder import PARTIAL, Folder, LocalFolder, write_file
 from vstream.write.publish import (
-    RECEIPT,
     SHARD_NAME,
-    TAR,
     draft,
     foreign_files,
     publish,
     read_manifest,
     read_receipt,
-    write_file,
 )
+from vstream.write.shard import RECEIPT, TAR
 
 _JOURNAL = f"{WORK_FOLDER}/journal.json"
 _LOCK = "lock"
@@ -43,16 +41,18 @@ _SPILLS = "spills"
 class Output:
     def __init__(self, out: str, storage_options: Mapping[str, Any]) -> None:
         self.folder: Folder
-        if "://" in out:
+        if scheme(out):
             from shard_tools.pack.remote import RemoteFolder
+            from vstream.storage.store import user_cache_folder
 
             self.folder = RemoteFolder(out, storage_options)
             name = xxhash.xxh3_64_hexdigest(out.rstrip("/").encode())
             self.scratch = user_cache_folder().absolute() / "pack" / name
         else:
-            if Path(out).exists() and not Path(out).is_dir():
+            path = local_path(out)
+            if path.exists() and not path.is_dir():
                 raise ValueError(f"OUT must be a folder, and {out} is a file. SOURCE comes first.")
-            self.folder = LocalFolder(Path(out).resolve())
+            self.folder = LocalFolder(path.resolve())
             self.scratch = self.folder.path / WORK_FOLDER
         self.spills = self.scratch / _SPILLS
 
@@ -137,6 +137,7 @@ class Output:
             rejected = (self.folder.read(REJECTED_NAME) or b"") + rejected
         if rejected:
             write_file(self.folder, f"{run}/{REJECTED_NAME}", rejected)
+        summary.rejections_saved = bool(summary.samples) or not old
         if not summary.samples:
             if rejected and not old:
                 self.folder.copy([(f"{run}/{REJECTED_NAME}", REJECTED_NAME)])

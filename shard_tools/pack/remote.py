@@ -1,4 +1,4 @@
-"""Object storage for the packer, through fsspec."""
+"""OUT in object storage, through fsspec."""
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,34 +9,17 @@ from typing import IO, Any, cast
 import fsspec
 
 from vstream.errors import StorageError, VstreamError, import_extra
+from vstream.storage.urls import display, scheme, scrub
 
 _EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
 _COPIES_AT_ONCE = 16
 
 
-def public_url(url: str) -> str:
-    """A URL without the user, password and query that may hold credentials."""
-    scheme, separator, rest = url.partition("://")
-    if not separator:
-        return url
-    host, slash, path = rest.partition("?")[0].partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
-
-
-def _secrets(value: Any) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for item in value.values():
-            yield from _secrets(item)
-    elif isinstance(value, str) and value:
-        yield value
-
-
 @contextmanager
-def connect(url: str, options: Mapping[str, Any]) -> Iterator[tuple[Any, str]]:
+def _connect(url: str, options: Mapping[str, Any]) -> Iterator[tuple[Any, str]]:
     """The file system and path of `url`. Errors in the block lose their credentials."""
-    scheme = url.partition("://")[0]
-    if scheme in _EXTRAS:
-        import_extra(*_EXTRAS[scheme], f"A {scheme}:// URL")
+    if scheme(url) in _EXTRAS:
+        import_extra(*_EXTRAS[scheme(url)], f"Writing to {scheme(url)}://")
     try:
         filesystem, path = fsspec.core.url_to_fs(url, **options)
         filesystem.invalidate_cache()
@@ -44,11 +27,8 @@ def connect(url: str, options: Mapping[str, Any]) -> Iterator[tuple[Any, str]]:
     except VstreamError:
         raise
     except Exception as error:  # each client has errors of its own
-        cause = str(error).replace(url, public_url(url))
-        user = url.partition("://")[2].partition("/")[0].rpartition("@")[0]
-        for secret in _secrets({**options, "?": url.partition("?")[2], "@": user}):
-            cause = cause.replace(secret, "***")
-        raise StorageError(f"{public_url(url)}: {type(error).__name__}: {cause}") from None
+        cause = scrub(str(error), url, options)
+        raise StorageError(f"{display(url)}: {type(error).__name__}: {cause}") from None
 
 
 class RemoteFolder:
@@ -56,20 +36,18 @@ class RemoteFolder:
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         if url.startswith(("http://", "https://", "hf://")):
-            raise ValueError(f"{public_url(url)} is read-only; write to a folder, s3:// or gs://")
+            raise ValueError(f"{display(url)} is read-only; write to a folder, s3:// or gs://")
         self._url, self._options = url.rstrip("/"), dict(options)
-        if url.startswith("file://"):
-            raise ValueError(f"give a local OUT as a path: {url.removeprefix('file://')}")
 
     def __str__(self) -> str:
-        return public_url(self._url)
+        return display(self._url)
 
     @contextmanager
     def create(self, name: str) -> Iterator[IO[bytes]]:
         with tempfile.TemporaryFile() as file:
             yield file
             file.seek(0)
-            with connect(self._url, self._options) as (filesystem, root):
+            with _connect(self._url, self._options) as (filesystem, root):
                 # Closing would publish half a file, so an upload that fails is discarded instead.
                 upload = filesystem.open(f"{root}/{name}", "wb", autocommit=False)
                 try:
@@ -83,16 +61,16 @@ class RemoteFolder:
                     raise
 
     def open(self, name: str) -> IO[bytes]:
-        with connect(self._url, self._options) as (filesystem, root):
+        with _connect(self._url, self._options) as (filesystem, root):
             return cast(IO[bytes], filesystem.open(f"{root}/{name}", "rb"))
 
     def read(self, name: str) -> bytes | None:
-        with connect(self._url, self._options) as (filesystem, root), suppress(FileNotFoundError):
+        with _connect(self._url, self._options) as (filesystem, root), suppress(FileNotFoundError):
             return bytes(filesystem.cat_file(f"{root}/{name}"))
         return None
 
     def sizes(self, name: str) -> dict[str, int]:
-        with connect(self._url, self._options) as (filesystem, root), suppress(FileNotFoundError):
+        with _connect(self._url, self._options) as (filesystem, root), suppress(FileNotFoundError):
             return {
                 entry["name"].rpartition("/")[2]: entry["size"]
                 for entry in filesystem.ls(f"{root}/{name}".rstrip("/"), detail=True)
@@ -102,7 +80,7 @@ class RemoteFolder:
 
     def copy(self, pairs: Sequence[tuple[str, str]]) -> None:
         with (
-            connect(self._url, self._options) as (filesystem, root),
+            _connect(self._url, self._options) as (filesystem, root),
             ThreadPoolExecutor(_COPIES_AT_ONCE) as threads,
         ):
             sources = [f"{root}/{source}" for source, _ in pairs]
@@ -112,7 +90,7 @@ class RemoteFolder:
         """An object is durable once it is there."""
 
     def remove(self, name: str) -> None:
-        with connect(self._url, self._options) as (filesystem, root), suppress(FileNotFoundError):
+        with _connect(self._url, self._options) as (filesystem, root), suppress(FileNotFoundError):
             # The deepest go first, so that a journal outlives the work that it describes.
             paths = filesystem.find(f"{root}/{name}")
             for path in sorted(paths, key=lambda path: -path.count("/")):

@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from vstream.errors import SampleError
-from vstream.format.members import IMAGE_EXTENSIONS, TENSOR_EXTENSIONS, VIDEO_EXTENSIONS
 from vstream.write.columns import MAX_NESTING
 from vstream.write.sample import check_member
 
-MEDIA_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS | {"jfif", "jpe", "3gp", "m2ts"}
-MAIN_EXTENSIONS = MEDIA_EXTENSIONS | TENSOR_EXTENSIONS
 PICKLE_EXTENSIONS = frozenset(["pickle", "pkl", "pyd"])
 # The columns that hold a caption, in a list or in a sample's own JSON file.
 TEXT_COLUMNS = ("text", "caption", "prompt")
+
+_encode = json.JSONEncoder(check_circular=False).encode
 
 
 def suffix_of(path: str) -> str:
@@ -47,12 +46,15 @@ class File(NamedTuple):
 
     def read(self) -> bytes | None:
         """The bytes, or None if the file is no longer the one that was listed."""
-        with open(self.path, "rb", buffering=0) as file:  # noqa: PTH123
-            file.seek(self.offset)
-            data = file.read(self.size)
-            while len(data) < self.size and (more := file.read(self.size - len(data))):
+        file, data = os.open(self.path, os.O_RDONLY), b""
+        try:
+            while (left := self.size - len(data)) and (
+                more := os.pread(file, left, self.offset + len(data))
+            ):
                 data += more
-            same = not self.modified or os.fstat(file.fileno()).st_mtime_ns == self.modified
+            same = not self.modified or os.fstat(file).st_mtime_ns == self.modified
+        finally:
+            os.close(file)
         return data if same and len(data) == self.size else None
 
 
@@ -67,7 +69,7 @@ class Row(NamedTuple):
 
     def encode(self) -> bytes:
         try:
-            return json.dumps(self, check_circular=False).encode()
+            return _encode(self).encode()
         except RecursionError:
             problem = f"values are nested deeper than the limit of {MAX_NESTING} levels"
             return Row(self.where, self.source_path, problem=problem).encode()

@@ -25,6 +25,7 @@ class Summary:
     shards: int = 0
     size: int = 0
     rejected: int = 0
+    rejections_saved: bool = True
     examples: list[dict[str, Any]] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
     mixed_columns: list[str] = field(default_factory=list)
@@ -67,5 +68,5 @@ class Summary:
             say(f"Rejected {count(self.rejected, 'row')}:", "red")
             for example in self.examples:
                 say(f"  {printable(example['where'], 200)}: {printable(example['reason'], 500)}")
-            if self.samples or self.rejected > _EXAMPLES:
+            if self.rejections_saved:
                 say(f"  All reasons are in {out}/{REJECTED_NAME}.")

@@ -14,10 +14,9 @@ from shard_tools.pack.examine import Sample, examine
 from shard_tools.pack.options import Packing
 from shard_tools.pack.rows import File, Row
 from vstream.errors import SampleError, StorageError
-from vstream.write.folder import Folder
-from vstream.write.publish import RECEIPT, TAR, write_file
+from vstream.write.folder import Folder, write_file
 from vstream.write.sample import Facts, default_key
-from vstream.write.shard import ShardFile
+from vstream.write.shard import RECEIPT, TAR, ShardFile
 
 # A larger member that we made waits on disk for its shard, not in memory.
 _INLINE_BYTES = 4096

@@ -4,6 +4,7 @@
 a parent that is killed.
 """
 
+import gc
 import os
 import pickle
 import queue
@@ -68,6 +69,9 @@ class Workers:
                     **os.environ,
                     "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
                     "OPENBLAS_NUM_THREADS": "1",
+                    # glibc would hand each file's buffer back, and fault it in again for the next.
+                    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+                    "MALLOC_TRIM_THRESHOLD_": str(2**26),
                 },
                 process_group=0,  # Ctrl-C is for the parent, which then ends its workers
             )
@@ -101,6 +105,10 @@ def _reap(process: subprocess.Popen[bytes]) -> int:
     return process.wait()
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class _NoPandas:
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         if name == "pandas":
@@ -131,6 +139,8 @@ def _serve() -> None:
     keep_pandas_out()
     from shard_tools.pack import tasks
 
+    gc.freeze()
+    gc.set_threshold(50_000)  # a shard's rows are many small objects with no cycles
     threading.Thread(target=listen, daemon=True).start()
     while True:
         task, arguments = requests.get()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import torch
+import typer
 from typer.testing import CliRunner
 
 from shard_tools.pack.cli import app
@@ -17,6 +18,7 @@ from shard_tools.pack.examine import examine
 from shard_tools.pack.options import Packing, Reading
 from shard_tools.pack.rows import Row
 from shard_tools.pack.sources.detect import open_source
+from shard_tools.verify import verify
 from tests.media import make_image, make_video
 from vstream.errors import SampleError
 
@@ -68,6 +70,13 @@ def pack(*arguments, status=0):
     )
     assert result.exit_code == status, result.output
     return result.output
+
+
+def check(*arguments):
+    """Run `vstream verify` in this process."""
+    command = typer.Typer()
+    command.command()(verify)
+    return CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False)
 
 
 def run(*arguments, env=None, **options):

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from itertools import groupby
 
+import pyarrow.compute as pc
 import pytest
 import webdataset
 import xxhash
@@ -21,6 +22,7 @@ from tests.pack.helpers import (
     site_hook,
     write,
 )
+from vstream import Dataset
 
 
 def test_webdataset_reads_every_row_with_its_own_bytes(source, packed):
@@ -140,6 +142,19 @@ def test_transcode_is_described_by_index_manifest_and_summary(tmp_path):
     assert "PSNR: mean" in output
     refusal = pack(tmp_path / "l.json", tmp_path / "out", "--append", status=2)
     assert '"short_side": 32' in refusal
+
+
+def test_the_loader_filters_on_the_scores_of_a_csv(tmp_path):
+    write(tmp_path, {"a.jpg": JPEG, "l.csv": "Path;Text;Score\na.jpg;low;9,5\na.jpg;high;10\n"})
+    pack(tmp_path / "l.csv", tmp_path / "out")
+    (sample,) = Dataset(tmp_path / "out").filter(pc.field("score") > 9.75).decode()
+    assert (sample["text"], sample["meta"]) == ("high", {"score": 10.0})
+    assert sample["pixel_values"].shape == (1, 3, 16, 24)
+
+
+def test_a_folder_is_not_packed_onto_itself(tmp_path):
+    write(tmp_path, {"a.jpg": JPEG})
+    assert "Name a new folder" in pack(tmp_path, tmp_path, status=2)
 
 
 def test_a_packed_folder_can_be_packed_again(packed, tmp_path):

@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import pickle
@@ -132,7 +133,7 @@ def test_nemo(tmp_path, in_tar):
     assert sample.facts[:5] == ("tensor", "safetensors", 8, 6, 2)
 
 
-@pytest.mark.parametrize("name, mode", [("s.tar", "w"), ("s.tgz", "w:gz")])
+@pytest.mark.parametrize("name, mode", [("s.tar", "w"), ("s.tgz", "w:gz"), ("s.tar.xz", "w:xz")])
 def test_tars_give_the_samples_that_webdataset_gives(tmp_path, name, mode):
     long = "d.x/" + "k" * 150
     entries = [
@@ -156,6 +157,12 @@ def test_tar_members_that_lie_apart_or_twice(tmp_path):
     entries = [("a.jpg", JPEG), ("b.jpg", JPEG), ("b.jpg", JPEG), ("a.txt", b"late")]
     joined, twice = examined(write(tmp_path, {"s.tar": tar_of(entries)}))
     assert joined.text == "late" and "in the tar twice" in twice
+
+
+def test_the_checksum_of_a_gzipped_tar_is_checked(tmp_path):
+    data = gzip.compress(tar_of([("a.txt", b"a cat")]), compresslevel=0)
+    with pytest.raises(FormatError, match="CRC"):
+        examined(write(tmp_path, {"s.tgz": data.replace(b"a cat", b"a bat")}))
 
 
 @pytest.mark.parametrize("damage", ["cut in data", "cut between members", "header"])

@@ -10,10 +10,14 @@ import random
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import save
 
 from shard_tools.pack.arrays import convert
+from shard_tools.pack.jpeg import probe_jpeg
+from tests.media import make_image
 from tests.pack.helpers import JPEG, examined, saved, tar_of, write
+from vstream.decode.probe import probe
 from vstream.errors import FormatError, SampleError
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
@@ -59,19 +63,37 @@ def mutations(seed, original):
 
 @pytest.mark.parametrize("name", LISTS)
 def test_lists(tmp_path, name):
-    write(tmp_path, {"a.jpg": JPEG, "prompts.txt": "a\nb\n"})
+    write(tmp_path, {"a.jpg": JPEG, "prompts.txt": "a\nb\n", name: LISTS[name]})
+    assert examined(tmp_path / name)[0].members
     survivors = 0
     for data in mutations(name, LISTS[name]):
         with contextlib.suppress(FormatError):
             survivors += bool(examined(write(tmp_path, {name: data}) / name))
-    assert 0 < survivors < ROUNDS
+    assert survivors < ROUNDS
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", TENSORS)
 def test_tensor_files(name):
+    assert convert(TENSORS[name], "x").data
     survivors = 0
     for data in mutations(name, TENSORS[name]):
         with contextlib.suppress(SampleError):
             survivors += bool(convert(data, "x"))
-    assert 0 < survivors < ROUNDS
+    assert survivors < ROUNDS
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("orientation", [None, 1, 3, 6, "xmp"])
+def test_the_jpeg_shortcut_never_contradicts_probe(orientation):
+    exif = Image.Exif()
+    exif[0x010F] = "A camera"
+    options = {"xmp": b'<x tiff:Orientation="6"/>'} if orientation == "xmp" else {}
+    if isinstance(orientation, int):
+        exif[0x0112] = orientation
+    original = make_image(8, 16, exif=exif, progressive=orientation == 3, **options)
+    assert probe_jpeg(original) == (None if orientation in (6, "xmp") else probe(original))
+    for data in mutations(orientation or 0, original):
+        if quick := probe_jpeg(data):
+            with contextlib.suppress(SampleError):  # damage to the tables shows on decoding
+                assert quick == probe(data)

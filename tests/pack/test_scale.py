@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.pack.helpers import COMMAND, captions, contents, pack, run, write
+from tests.pack.helpers import COMMAND, captions, check, contents, pack, run, write
 
 SMALL = "--shard-size", "20KB"
 
@@ -73,6 +73,7 @@ def test_s3_as_out_and_as_source(source, packed, tmp_path, s3):
 
     pack(source, "s3://sets/a", *flags, "--append")
     client.get("sets/a", str(tmp_path / "both"), recursive=True)
+    assert "Intact: 48 samples" in check("s3://sets/a", *flags).output
     assert len(captions(tmp_path / "both")) == 48
 
 
@@ -80,5 +81,7 @@ def test_storage_errors_hold_no_credentials(source, s3):
     _, flags = s3
     missing = pack(source, "s3://no-such-bucket/a", *flags, status=1)
     assert "s3://no-such-bucket/a" in missing
-    wrong = pack(source, "s3://sets/b", *flags, "--storage-option=endpoint_url=dummy-x y", status=1)
+    # The client refuses this region before it connects, and quotes it.
+    leak = '--storage-option=client_kwargs={"region_name": "dummy-secret !"}'
+    wrong = pack(source, "s3://sets/b", *flags, leak, status=1)
     assert "***" in wrong and "dummy" not in missing + wrong

@@ -4,18 +4,8 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import typer
-from typer.testing import CliRunner
 
-from shard_tools.verify import verify
-from tests.pack.helpers import index, manifest
-
-app = typer.Typer()
-app.command()(verify)
-
-
-def check(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+from tests.pack.helpers import check, index, manifest
 
 
 @pytest.fixture

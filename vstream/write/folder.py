@@ -35,6 +35,11 @@ class Folder(Protocol):
         """Remove a file or a subfolder, if it is there."""
 
 
+def write_file(folder: Folder, name: str, data: bytes) -> None:
+    with folder.create(name) as file:
+        file.write(data)
+
+
 class LocalFolder:
     def __init__(self, path: Path) -> None:
         self.path = path

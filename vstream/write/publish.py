@@ -27,22 +27,15 @@ from vstream.format.manifest import (
 from vstream.format.members import COLUMNS
 from vstream.format.schema import META, SCHEMA, index_schema
 from vstream.write.columns import ColumnKinds
-from vstream.write.folder import Folder
-from vstream.write.shard import Receipt
+from vstream.write.folder import Folder, write_file
+from vstream.write.shard import RECEIPT, TAR, Receipt
 
-TAR = ".tar"
-RECEIPT = ".arrow"
 SHARD_NAME = re.compile(r"shard-\d{6,}\.tar")
 
 
 def read_manifest(folder: Folder, name: str = MANIFEST_NAME) -> Manifest | None:
     data = folder.read(name)
     return None if data is None else Manifest.from_bytes(data, f"{folder}/{name}")
-
-
-def write_file(folder: Folder, name: str, data: bytes) -> None:
-    with folder.create(name) as file:
-        file.write(data)
 
 
 def read_receipt(folder: Folder, stem: str) -> Receipt:

@@ -14,9 +14,11 @@ from vstream.format.schema import SCHEMA, checksum
 from vstream.write.columns import ColumnKinds
 from vstream.write.sample import Facts
 
+TAR = ".tar"
+RECEIPT = ".arrow"
 BLOCK = 512
 # Bounds the memory that a shard's rows take, whatever the size of its samples.
-MAX_SHARD_SAMPLES = 50_000
+MAX_SHARD_SAMPLES = 20_000
 
 _END = bytes(2 * BLOCK)
 _OWNER = b"0000644\0" + b"0000000\0" * 2

@@ -23,10 +23,10 @@ from vstream.format.members import (
 )
 from vstream.units import parse_size
 from vstream.write.columns import plain, to_json, utf8
-from vstream.write.folder import LocalFolder
-from vstream.write.publish import RECEIPT, TAR, draft, foreign_files, publish, write_file
+from vstream.write.folder import LocalFolder, write_file
+from vstream.write.publish import draft, foreign_files, publish
 from vstream.write.sample import TENSORS, Facts, check_key, check_member, default_key, describe
-from vstream.write.shard import MAX_SHARD_SAMPLES, ShardFile, stored_size
+from vstream.write.shard import MAX_SHARD_SAMPLES, RECEIPT, TAR, ShardFile, stored_size
 from vstream.write.tensors import to_safetensors
 
 logger = logging.getLogger("vstream")

@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from shard_tools.pack.options import Format, Reading
-from shard_tools.pack.rows import MAIN_EXTENSIONS, Row, suffix_of
+from shard_tools.pack.rows import Row, suffix_of
 from shard_tools.pack.sources import folders
 from shard_tools.pack.sources.json_lists import read_json
 from shard_tools.pack.sources.lines import path_list_in, read_plain
 from shard_tools.pack.sources.lists import ListReader, known_columns
 from shard_tools.pack.sources.parquet import parquet_rows
 from shard_tools.pack.sources.tables import column_name, read_table
-from shard_tools.pack.sources.tars import TAR_SUFFIXES, tar_rows
+from shard_tools.pack.sources.tars import tar_rows
 from shard_tools.pack.text import read_pieces
 from shard_tools.terminal import say
 from vstream.errors import FormatError
+from vstream.foreign.rules import MAIN_EXTENSIONS, TAR_SUFFIXES
+from vstream.storage.urls import display
 from vstream.write.folder import LocalFolder
 from vstream.write.publish import read_manifest
 
@@ -45,10 +47,9 @@ def open_source(source: str, reading: Reading, scratch: Path) -> Source:
         return _open_folder(path, reading, scratch)
     if "://" not in source and path.is_file():
         return Source(source, _file_rows(path, reading, scratch))
-    from shard_tools.pack.remote import public_url
     from vstream.index.sources import expand
 
-    shown = public_url(source)
+    shown = display(source)
     if "://" not in source and "{" not in source:
         raise FormatError(f"{source} is not a file or folder. SOURCE comes first, then OUT.")
     if reading.format != Format.TAR and not shown.lower().endswith(TAR_SUFFIXES):
@@ -110,6 +111,10 @@ def _file_format(path: Path, reading: Reading) -> Format:
 
 def _open_folder(given: Path, reading: Reading, scratch: Path) -> Source:
     root, name, kind = given.resolve(), str(given), reading.format
+    if root == scratch.parent:
+        raise ValueError(
+            f"SOURCE and OUT are both {given}. Name a new folder, which may be inside it."
+        )
     if kind in (None, Format.TAR) and (packed := read_manifest(LocalFolder(root))):
         shards = [s.path if "://" in s.path else str(root / s.path) for s in packed.shards]
         info = {key: value for key, value in packed.info.items() if key != "input_rows"}

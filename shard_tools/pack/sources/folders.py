@@ -7,16 +7,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from shard_tools.pack.rows import (
-    MAIN_EXTENSIONS,
-    MEDIA_EXTENSIONS,
-    PICKLE_EXTENSIONS,
-    File,
-    Row,
-    suffix_of,
-)
+from shard_tools.pack.rows import PICKLE_EXTENSIONS, File, Row, suffix_of
 from shard_tools.terminal import count, warn
 from vstream.errors import FormatError, SampleError
+from vstream.foreign.rules import MAIN_EXTENSIONS, MEDIA_EXTENSIONS
 from vstream.format.members import CAPTION, COLUMNS, TENSOR_EXTENSIONS
 
 CAPTION_EXTENSIONS = ("txt", "caption")

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from shard_tools.pack.rows import MAIN_EXTENSIONS, suffix_of
+from shard_tools.pack.rows import suffix_of
 from shard_tools.pack.sources.json_lists import Records
 from shard_tools.pack.text import read_lines
 from vstream.errors import FormatError
+from vstream.foreign.rules import MAIN_EXTENSIONS
 
 _PATH_LISTS = ("videos.txt", "images.txt", "video.txt")
 _PROMPT_LISTS = ("prompts.txt", "prompt.txt", "captions.txt")

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from shard_tools.pack.options import Reading
-from shard_tools.pack.rows import MAIN_EXTENSIONS, TEXT_COLUMNS, File, Row, suffix_of
+from shard_tools.pack.rows import TEXT_COLUMNS, File, Row, suffix_of
 from shard_tools.pack.sources.json_lists import Records
 from shard_tools.pack.sources.tables import column_name
 from shard_tools.terminal import count, warn
 from vstream.errors import FormatError, SampleError
+from vstream.foreign.rules import MAIN_EXTENSIONS
 
 PATH_COLUMNS = ("file_path", "path", "video", "image", "file_name", "video_path", "image_path")
 MEMBER_COLUMNS = {"control_file_path": "control", "object_file_path": "subject"}

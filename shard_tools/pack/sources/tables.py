@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,11 +10,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from shard_tools.pack.rows import MAIN_EXTENSIONS, suffix_of
+from shard_tools.pack.rows import suffix_of
 from shard_tools.pack.sources.json_lists import Records
 from shard_tools.pack.text import MAX_ROW_CHARACTERS, read_lines, too_long
 from shard_tools.terminal import warn
 from vstream.errors import FormatError, SampleError
+from vstream.foreign.rules import MAIN_EXTENSIONS
 
 _HEADER_LINES = 30
 # In a column of numbers these mean no value. JSON has no infinity either.
@@ -86,7 +88,7 @@ def read_table(path: Path, encoding: str, known: Collection[str]) -> Records:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     layout = _find_header(path, encoding, known)
     names = [name or f"column_{number}" for number, name in enumerate(layout.header, 1)]
-    if twice := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
+    if twice := [name for name, times in Counter(names).items() if times > 1]:
         raise FormatError(
             f"{path}, line {layout.header_end}: two columns are named {twice[0]!r}. Rename one."
         )

@@ -1,26 +1,31 @@
 """Tar shards, with members grouped into samples by webdataset's rules."""
 
+import bz2
 import gzip
-import re
+import lzma
+import shutil
 import tarfile
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from lzma import LZMAError
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from shard_tools.pack.options import Reading
-from shard_tools.pack.rows import MAIN_EXTENSIONS, MEDIA_EXTENSIONS, File, Row
+from shard_tools.pack.rows import File, Row
 from shard_tools.pack.sources.staging import Stage, staged, version_of
 from vstream.errors import FormatError, SampleError
+from vstream.foreign.rules import MAIN_EXTENSIONS, StrictEntry, claim_to_be_main, split_name
 from vstream.format.members import extension
+from vstream.storage.urls import display
 from vstream.write.sample import check_member
 
-TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
-
-# The key runs to the first dot of the file's own name.
-_NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
-_METADATA = re.compile(r"__[^/]*__($|/)|(.*/)?__MACOSX/")
+_COMPRESSORS: list[tuple[bytes, Any]] = [
+    (b"\x1f\x8b", gzip.open),
+    (b"BZh9", bz2.open),
+    (b"\xfd7zXZ", lzma.open),
+]
 
 
 def tar_rows(name: str, reading: Reading, scratch: Path) -> Iterator[Row]:
@@ -46,20 +51,23 @@ def _in_place(path: Path) -> Iterator[Row]:
         return File(member, full, entry.offset_data, entry.size, modified)
 
     with path.open("rb") as file:
-        yield from _samples(file, "r:", str(path), locate)
+        yield from _samples(file, str(path), locate)
 
 
 def _remote_rows(url: str, reading: Reading, scratch: Path) -> Iterator[Row]:
-    from shard_tools.pack.remote import connect, public_url
+    from vstream.storage.store import Store
+
+    store = Store(options=reading.storage_options)
+    stat = store.stat(url)
 
     def unpack(stage: Stage) -> Iterator[Row]:
-        with connect(url, reading.storage_options) as (remote, path), remote.open(path) as file:
-            yield from _stream(file, public_url(url), stage)
+        with tempfile.TemporaryFile(dir=scratch) as file:
+            with store.open(url, stat) as remote:
+                shutil.copyfileobj(remote, file, 2**20)
+            file.seek(0)
+            yield from _stream(file, display(url), stage)
 
-    with connect(url, reading.storage_options) as (remote, path):
-        info = remote.info(path)
-    version = [info.get(name) for name in ("size", "ETag", "etag", "mtime", "LastModified")]
-    return staged(scratch, f"{public_url(url)} {version}", unpack)
+    return staged(scratch, f"{display(url)} {stat}", unpack)
 
 
 def _stream(file: IO[bytes], name: str, stage: Stage) -> Iterator[Row]:
@@ -68,25 +76,24 @@ def _stream(file: IO[bytes], name: str, stage: Stage) -> Iterator[Row]:
         assert content
         return stage.add(member, content)
 
-    return _samples(file, "r|*", name, unpack)
+    return _samples(file, name, unpack)
 
 
-class _StrictEntry(tarfile.TarInfo):
-    """`tarfile` takes a damaged or missing header for the end, and so loses the rest in silence."""
-
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise tarfile.ReadError(f"{error} at byte {archive.offset:,}") from None
+@contextmanager
+def _open_tar(file: IO[bytes]) -> Iterator[tarfile.TarFile]:
+    start = file.read(tarfile.BLOCKSIZE)
+    file.seek(0)
+    opener = next((opener for mark, opener in _COMPRESSORS if start.startswith(mark)), None)
+    stream = opener(file) if opener else file
+    with tarfile.open(fileobj=stream, mode="r:", tarinfo=StrictEntry) as archive:
+        yield archive
+    # The checksum of a compressed file is at its end, where `tarfile` never looks.
+    while opener and stream.read(2**20):
+        pass
 
 
 def _samples(
     file: IO[bytes],
-    mode: Any,
     name: str,
     place: Callable[[tarfile.TarFile, tarfile.TarInfo, str], File],
 ) -> Iterator[Row]:
@@ -94,12 +101,13 @@ def _samples(
     files: dict[str, list[File]] = {}
     problems: dict[str, str] = {}
     try:
-        with tarfile.open(fileobj=file, mode=mode, tarinfo=_StrictEntry) as archive:
+        with _open_tar(file) as archive:
             for entry in archive:
-                match = _NAME.fullmatch(entry.name)
-                if entry.isdir() or not match or _METADATA.match(entry.name):
+                if entry.size < 0:  # `tarfile` would go round in a circle
+                    raise tarfile.ReadError(f"{entry.name} has a negative size")
+                if entry.isdir() or not (names := split_name(entry.name)):
                     continue
-                key, member = match[1], match[2].lower().lstrip(".")
+                key, member = names[0], names[1].lstrip(".")
                 found = files.setdefault(key, [])
                 try:
                     if not entry.isreg():
@@ -110,11 +118,13 @@ def _samples(
                     found.append(place(archive, entry, member))
                 except SampleError as error:
                     problems[key] = str(error)
-    except (tarfile.TarError, EOFError, zlib.error, LZMAError, gzip.BadGzipFile) as error:
+    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, ValueError, OSError) as error:
+        if getattr(error, "errno", None):  # the disk's fault, not the tar's
+            raise
         raise FormatError(f"{name} is damaged, cut short or not a tar: {error}") from error
     last_name = name.rpartition("/")[2]
     for key, found in files.items():
-        main = min(found, key=_claim_to_be_main, default=None)
+        main = min(found, key=lambda file: claim_to_be_main(file.member), default=None)
         has_main = main is not None and extension(main.member) in MAIN_EXTENSIONS
         if has_main:
             found.sort(key=lambda file: file is not main)
@@ -122,10 +132,3 @@ def _samples(
         yield Row(
             f"{last_name}, key {key}", f"{last_name}/{key}", None, {}, found, has_main, problem
         )
-
-
-def _claim_to_be_main(file: File) -> tuple[bool, bool, bool]:
-    """Lowest wins: `jpg` before `mask.png`, and media before tensors."""
-    kind = extension(file.member)
-    is_named = "." in file.member.removesuffix(".gz")
-    return kind not in MAIN_EXTENSIONS, is_named, kind not in MEDIA_EXTENSIONS
