@@ -10,7 +10,7 @@ from weakref import WeakSet
 import torch
 
 from vstream.decode.cuda_packets import Clip, Format, Unsupported, read_clip
-from vstream.decode.cuda_pixels import convert, finish
+from vstream.decode.cuda_pixels import BUSY, convert, finish
 from vstream.decode.cuda_session import Session, check_support
 from vstream.decode.frames import checked_positions
 from vstream.decode.geometry import Geometry
@@ -52,7 +52,8 @@ class CudaDecoder:
         CPU to decode. Raises `SampleError` if the file cannot give the frames.
         """
         try:
-            clip = read_clip(data, checked_positions(frames))
+            with BUSY:
+                clip = read_clip(data, checked_positions(frames))
             return self._worker().decode(clip, geometry)
         except Unsupported as reason:
             _log.debug("NVDEC leaves a video to the CPU: %s", reason)

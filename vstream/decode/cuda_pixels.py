@@ -1,5 +1,6 @@
 """Turn NVDEC's YUV surfaces into cropped, resized, upright RGB, with a few large tensor calls."""
 
+import threading
 from collections.abc import Iterable
 from functools import lru_cache
 from math import ceil
@@ -11,6 +12,10 @@ from vstream.decode.geometry import Geometry
 
 _CHUNK_SAMPLES = 24 << 20  # converted at once: eight 1080p frames
 
+# Every PyTorch and PyAV call lets go of the GIL, and threads that make many short calls at once
+# spend most of their time passing it around. So they take turns at such work.
+BUSY = threading.Lock()
+
 
 def convert(
     surfaces: Iterable[torch.Tensor], clip: Clip, geometry: Geometry, out: torch.Tensor
@@ -19,21 +24,25 @@ def convert(
 
     A surface is NV12, P016 or planar 4:4:4. Its 16-bit samples have their value in the high bits.
     """
-    if geometry.pads:
-        out.zero_()
-    window = out[(..., *geometry.overlap()[1])]
-    converter = _Converter(clip, geometry, out.device)
     height, width = clip.format.size
     rows = height * 3 // 2 if clip.format.subsampled else height * 3
-    chunk = min(len(out), max(1, _CHUNK_SAMPLES // max(rows * width, out[0].numel())))
-    staged = torch.empty(chunk, rows * width, dtype=converter.dtype, device=out.device)
-    slots = staged.unbind()
+    chunk = max(1, _CHUNK_SAMPLES // max(rows * width, out.numel() // len(out)))
+    with BUSY:
+        if geometry.pads:
+            out.zero_()
+        window = out[(..., *geometry.overlap()[1])]
+        converter = _Converter(clip, geometry, out.device)
+        # One size for all clips lets PyTorch's allocator reuse the block.
+        block = out.new_empty(max(_CHUNK_SAMPLES, rows * width), dtype=converter.dtype)
+        staged = block[: min(chunk, len(out)) * rows * width].view(-1, rows * width)
+        slots = staged.unbind()
     for index, surface in zip(range(len(out)), surfaces, strict=True):
         slot = index % chunk
         slots[slot].copy_(surface)
         if slot == chunk - 1 or index == len(out) - 1:
-            rgb = converter(staged[: slot + 1].view(-1, rows, width))
-            window[index - slot : index + 1].copy_(rgb)
+            with BUSY:
+                rgb = converter(staged[: slot + 1].view(-1, rows, width))
+                window[index - slot : index + 1].copy_(rgb)
 
 
 class _Converter:
@@ -44,7 +53,7 @@ class _Converter:
         # Half precision holds 8 bits with room to spare, and runs on the tensor cores.
         halve = device.type == "cuda" and clip.format.depth == 8
         self.dtype = torch.float16 if halve else torch.float32
-        self._colour = _colour_matrix(clip).to(device, non_blocking=True)[..., None, None]
+        self._colour = _colour_matrix(clip).to(device, non_blocking=True).view(4, 3, 1, 1).unbind()
 
         stored = clip.orientation.stored(geometry)
         flips = clip.orientation.turn((clip.orientation.flip_rows, clip.orientation.flip_columns))
@@ -57,21 +66,23 @@ class _Converter:
             for matrices, length in ((self._luma, side), (self._chroma, chroma_side)):
                 weights = _resize_matrix(length, resized, self.dtype, device)[kept]
                 matrices.append(weights.flip(0) if flip else weights)
+        self._luma[1], self._chroma[1] = self._luma[1].T, self._chroma[1].T
 
     def __call__(self, surfaces: torch.Tensor) -> torch.Tensor:
         """`[N, rows, W]` samples to `[N, 3, h, w]` floats, which truncate to the right bytes."""
         height = self._format.size[0]
         luma, chroma = surfaces[:, None, :height], surfaces[:, height:]
-        luma = self._luma[0] @ luma @ self._luma[1].T
+        luma = self._luma[0] @ luma @ self._luma[1]
         if self._format.subsampled:  # U and V alternate along each row
             chroma = (self._chroma[0] @ chroma).unflatten(2, (-1, 2)).movedim(3, 1).contiguous()
         else:
             chroma = self._chroma[0] @ chroma.unflatten(1, (2, height))
-        chroma = chroma @ self._chroma[1].T
+        chroma = chroma @ self._chroma[1]
 
         from_y, from_u, from_v, offset = self._colour
         rgb = torch.addcmul(offset, luma, from_y)
-        rgb.addcmul_(chroma[:, :1], from_u).addcmul_(chroma[:, 1:], from_v).clamp_(0, 255)
+        u, v = chroma.split(1, dim=1)
+        rgb.addcmul_(u, from_u).addcmul_(v, from_v).clamp_(0, 255)
         return rgb.mT if self._transpose else rgb
 
 

@@ -61,6 +61,7 @@ class Session:
         height, width = format.size
         samples = height * width * 3 // (2 if format.subsampled else 1)
         sample_bytes = 1 if format.depth == 8 else 2
+        view = cache(lambda address: _view(address, samples, sample_bytes, self._device))
         # This may free the last clip's surfaces, so it must come while the stream has none to read.
         self._decoder.setReconfigParams(width, height)
         for feed in feeds:
@@ -69,7 +70,7 @@ class Session:
                 found = decoder.GetHeight(), decoder.GetWidth(), decoder.GetFrameSize()
                 if found != (height, width, samples * sample_bytes):
                     raise Unsupported("NVDEC gives another size or layout than the stream declares")
-                yield _view(address, samples, sample_bytes, self._device)
+                yield view(address)
 
     def _decode(self, feed: Feed) -> Iterator[int]:
         wanted = feed.wanted[::-1]
