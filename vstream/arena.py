@@ -1,7 +1,7 @@
-"""Reusable memory that worker processes share with the trainer.
+"""Reusable memory, which worker processes can share with the trainer.
 
-It lives in an anonymous file, so it does not depend on the size of /dev/shm and nothing is left
-behind, however the process ends.
+Shared memory lives in an anonymous file, so it does not depend on the size of /dev/shm and nothing
+is left behind, however the process ends.
 """
 
 import mmap
@@ -12,6 +12,7 @@ import weakref
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ ByteArray = NDArray[np.uint8]
 
 _PAGE = mmap.ALLOCATIONGRANULARITY
 _MIN_SEGMENT = 64 << 20
+_NO_FILE = -1
 
 
 class Block(NamedTuple):
@@ -41,11 +43,17 @@ class _Segment(NamedTuple):
 
 
 class Arena:
-    """`on_growth` is shown each new stretch of memory, so that it can be pinned."""
+    """`on_growth` is shown each new stretch of memory, so that it can be pinned.
 
-    def __init__(self, on_growth: Callable[[ByteArray], None] | None = None) -> None:
-        self.file = _anonymous_file()
-        weakref.finalize(self, os.close, self.file)
+    Memory that need not be `shared` can have huge pages, which cost far less to touch first.
+    """
+
+    def __init__(
+        self, on_growth: Callable[[ByteArray], None] | None = None, *, shared: bool = False
+    ) -> None:
+        self.file = _anonymous_file() if shared else _NO_FILE
+        if shared:
+            weakref.finalize(self, os.close, self.file)
         self._on_growth, self._lock, self._size = on_growth, threading.Lock(), 0
         self._segments: list[_Segment] = []
         # A finaliser can run anywhere, even inside `allocate`, so it only leaves a note here.
@@ -65,11 +73,12 @@ class Arena:
         # A loader can be collected, and so closed, on a thread that is inside `allocate`.
         if not hasattr(mmap, "MADV_REMOVE") or not self._lock.acquire(timeout=1):
             return
+        advice = mmap.MADV_DONTNEED if self.file == _NO_FILE else mmap.MADV_REMOVE
         try:
             self._collect()
             for segment in self._segments:
                 for start, stop in segment.free:
-                    segment.memory.madvise(mmap.MADV_REMOVE, start, stop - start)
+                    segment.memory.madvise(advice, start, stop - start)
         except OSError:
             pass  # some sandboxes lack it; the memory then goes with the file
         finally:
@@ -87,8 +96,13 @@ class Arena:
         return self._first_fit(size)
 
     def _grow(self, size: int) -> None:
-        os.ftruncate(self.file, self._size + size)
-        memory = mmap.mmap(self.file, size, offset=self._size)
+        if self.file == _NO_FILE:
+            memory = mmap.mmap(_NO_FILE, size, mmap.MAP_PRIVATE)
+            with suppress(AttributeError, OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        else:
+            os.ftruncate(self.file, self._size + size)
+            memory = mmap.mmap(self.file, size, offset=self._size)
         if self._on_growth:
             self._on_growth(np.frombuffer(memory, np.uint8))
         self._segments.append(_Segment(memory, self._size, [(0, size)]))

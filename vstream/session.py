@@ -19,7 +19,7 @@ from vstream.spec import Spec
 from vstream.tally import Tally
 
 _MAX_DEFAULT_WORKERS = 8
-_NVDEC_THREADS = 14
+_NVDEC_THREADS = 10
 
 
 class Settings(NamedTuple):
@@ -48,9 +48,10 @@ class Session:
         chain, workers = spec.chain, 0 if spec.chain.only_copies else settings.workers
         pins = settings.pin_memory and not courier.overlaps and torch.cuda.is_available()
         on_batch = pinned if pins else lambda batch: batch
-        common = chain, Arena(), Arena(courier.pin), tally
+        shared = bool(workers) and spec.needs_processes
+        common = chain, Arena(shared=shared), Arena(courier.pin, shared=shared), tally
         self._engine: Engine
-        if workers and not chain.on_gpu:
+        if shared:
             self._engine = Pool(*common, workers, settings.context, on_batch)
         else:
             gpu = courier.device if courier.overlaps else None
@@ -65,10 +66,10 @@ class Session:
         return self._steps
 
     def send_early(self, ticket: Ticket | None) -> Shipment | None:
-        """Start the next batch towards the GPU, if workers have it ready."""
-        if not (self.courier.overlaps and isinstance(self._engine, Pool) and ticket):
+        """Start the next batch towards the GPU, if it is ready."""
+        if not (self.courier.overlaps and ticket and ticket.futures and ticket.has_succeeded()):
             return None
-        return self.courier.send(ticket.result()) if ticket.has_succeeded() else None
+        return self.courier.send(ticket.result())
 
     def end_loop(self) -> None:
         if self._steps:

@@ -8,6 +8,7 @@ from typing import Any
 from vstream import checks
 from vstream.batch.chain import Chain
 from vstream.batch.work import Policy
+from vstream.format.members import CAPTION, COLUMNS, extension
 from vstream.index.catalog import Catalog
 from vstream.plan.assign import Bucketing
 from vstream.plan.buckets import Bucket
@@ -17,6 +18,7 @@ from vstream.ranks import Place, global_place
 from vstream.read.members import is_named
 from vstream.summary_cache import cached_layout
 
+_MAX_ROWS_TO_SEARCH = 4_000_000
 BatchSize = int | Callable[[Bucket], int]
 
 
@@ -37,6 +39,20 @@ class Spec:
     @property
     def only(self) -> tuple[str, ...] | None:
         return self.chain.decoding.only if self.chain.decoding else None
+
+    @property
+    def needs_processes(self) -> bool:
+        """Threads do where there is only copying of tensors, which cannot hang, or NVDEC."""
+        if self.chain.on_gpu:
+            return False
+        types = {shape.data_type for shape in self.layout.shapes}
+        if self.chain.has_user_code or types != {"tensor"}:
+            return True
+        # Ruling out images among the other members takes a pass over the index.
+        return self.catalog.part_bounds[-1] > _MAX_ROWS_TO_SEARCH or any(
+            extension(name) not in ("safetensors", CAPTION, COLUMNS)
+            for name in self.catalog.member_names()
+        )
 
     @property
     def read_threads(self) -> int:

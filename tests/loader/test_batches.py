@@ -97,6 +97,8 @@ def test_undecoded_samples_are_those_of_webdataset(media):
     expected = {sample["__key__"]: sample for sample in theirs}
     ours = list(vstream.Dataset(media))
     assert len(ours) == len(expected)
+    mixed = vstream.mix([vstream.Dataset(media)] * 2, names=["a", "b"]).shuffle()
+    assert same(list(WebLoader(mixed.batch(5), read_ahead="30KB")), list(mixed.map(dict).batch(5)))
     assert same(ours, list(WebLoader(vstream.Dataset(media).map(dict), num_workers=1)))
     for sample in ours:
         del sample["is_padding"], sample["is_replacement"]
@@ -105,9 +107,10 @@ def test_undecoded_samples_are_those_of_webdataset(media):
         }
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_kept_batches_are_never_overwritten(latents, workers):
-    dataset = vstream.Dataset(latents).shuffle().bucket().decode().batch(4)
+@pytest.mark.parametrize(("workers", "mapped"), [(0, False), (2, False), (2, True)])
+def test_kept_batches_are_never_overwritten(latents, workers, mapped):
+    dataset = vstream.Dataset(latents).shuffle().bucket().decode()
+    dataset = (dataset.map(dict) if mapped else dataset).batch(4)
     with WebLoader(dataset, num_workers=workers) as loader:
         kept = [(b["meta"][1]["n"], b["latent"][1], b["embedding"][1].numpy()) for b in loader]
         for batch in loader:

@@ -40,11 +40,18 @@ class Step:
             memory += blocks.values()
         return records, memory
 
-    def raw(self) -> list[dict[str, Any]]:
-        samples = []
+    def raw(self) -> dict[str, list[Any]]:
+        """The undecoded samples, as a list for each key that any of them has."""
+        columns: dict[str, list[Any]] = {}
+        before = 0
         for window, start, stop in self._slices:
-            samples += window.raw(start, stop, window.blocks(start, stop, self._feed.fetcher))
-        return samples
+            blocks = window.blocks(start, stop, self._feed.fetcher)
+            for name, values in window.raw(start, stop, blocks).items():
+                if any(value is not None for value in values):
+                    column = columns.setdefault(name, [None] * self.samples)
+                    column[before : before + len(values)] = values
+            before += stop - start
+        return columns
 
     def stand_ins(self, sample: int) -> Iterator[tuple[Record, list[Block]]]:
         """Read, one by one, the samples that may take the place of this one."""

@@ -21,7 +21,7 @@ class Members(NamedTuple):
 
     owners: Ints  # the sample's place in the table
     names: NDArray[Any]
-    files: Ints  # part and shard in one number
+    files: Ints
     offsets: Ints
     sizes: Ints
     checksums: Hashes
@@ -35,16 +35,25 @@ def is_named(member: str, names: Collection[str]) -> bool:
     return member in names or field_name(member)[0] in names
 
 
+def file_numbers(table: pa.Table) -> Ints:
+    """Each row's part and shard, as one number."""
+    files: Ints = table["part"].to_numpy().astype(np.int64) << 32 | table["shard"].to_numpy()
+    return files
+
+
+def split_file(number: int) -> tuple[int, int]:
+    return divmod(number, 1 << 32)
+
+
 def list_members(table: pa.Table, only: Collection[str] | None) -> Members:
     column = table["members"].combine_chunks()
     flat, owners = column.flatten(), pc.list_parent_indices(column).to_numpy()
     encoded = flat.field("name").dictionary_encode()
     names, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
-    files = table["part"].to_numpy().astype(np.int64) << 32 | table["shard"].to_numpy()
     members = Members(
         owners,
         np.array(names, object)[codes],
-        files[owners],
+        file_numbers(table)[owners],
         *(flat.field(name).to_numpy() for name in ("offset", "size", "checksum")),
     )
     if only is None:
@@ -61,6 +70,8 @@ def group_reads(members: Members, spare_bytes: int) -> tuple[Ints, Ints]:
     Small gaps are read through, smallest first, while they add up to at most `spare_bytes`.
     """
     order = np.lexsort((members.offsets, members.files))
+    if not len(order):  # `only` named nothing that these samples have
+        return order, np.zeros(1, np.int64)
     files, offsets, sizes = members.files[order], members.offsets[order], members.sizes[order]
     gaps = np.zeros(len(order), np.int64)
     gaps[1:] = np.where(files[1:] == files[:-1], np.diff(offsets) - sizes[:-1], _SMALL_GAP + 1)

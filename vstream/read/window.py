@@ -16,7 +16,7 @@ from vstream.index.catalog import Catalog
 from vstream.plan.buckets import Bucket
 from vstream.plan.plan import Refs
 from vstream.read.fetcher import Fetcher
-from vstream.read.members import group_reads, list_members, sample_bounds
+from vstream.read.members import file_numbers, group_reads, list_members, sample_bounds, split_file
 from vstream.read.record import Record
 from vstream.storage.extent import Extent
 from vstream.storage.store import display
@@ -84,7 +84,7 @@ class Window:
 
     def _extent(self, number: int) -> tuple[int, Extent]:
         mine = self._read_members[number]
-        part, shard = divmod(int(self._members.files[mine[0]]), 1 << 32)
+        part, shard = split_file(int(self._members.files[mine[0]]))
         index = self._catalog.parts[part].index
         return part, Extent(
             index.shard_url(shard),
@@ -117,26 +117,17 @@ class Window:
             records.append(Record(members, *facts))
         return records
 
-    def raw(self, start: int, stop: int, blocks: dict[int, Block]) -> list[dict[str, Any]]:
-        """Undecoded samples, as `batch.sample.undecoded` gives them but without a record each."""
-        names, starts, stops = self._member_columns
-        read_of, samples = self._read_of, []
+    def raw(self, start: int, stop: int, blocks: dict[int, Block]) -> dict[str, list[Any]]:
+        """Undecoded samples as a list for each key, with None where a sample lacks the member.
+
+        They are what `batch.sample.undecoded` gives, at a third of the cost of a record each.
+        """
+        columns = {name: values[start:stop] for name, values in self._labels.items()}
         memory = {number: block.array.data for number, block in blocks.items()}
-        for (key, url, source, padding), (a, b) in zip(
-            self._labels[start:stop], pairwise(self._member_bounds[start : stop + 1]), strict=True
-        ):
-            sample = {
-                "__key__": key,
-                "__url__": url,
-                "is_padding": padding,
-                "is_replacement": False,
-            }
-            if source is not None:
-                sample["source_name"] = source
-            for m in range(a, b):
-                sample[names[m]] = memory[read_of[m]][starts[m] : stops[m]].tobytes()
-            samples.append(sample)
-        return samples
+        for name, (reads, starts, stops) in self._by_name.items():
+            places = zip(reads[start:stop], starts[start:stop], stops[start:stop], strict=True)
+            columns[name] = [None if n < 0 else memory[n][a:b].tobytes() for n, a, b in places]
+        return columns
 
     @cached_property
     def padding_bounds(self) -> list[int]:
@@ -149,32 +140,41 @@ class Window:
         return self._members.names.tolist(), self._starts.tolist(), stops.tolist()
 
     @cached_property
-    def _labels(self) -> list[tuple[str, str, str | None, bool]]:
-        parts = self._catalog.parts
-        files = list(
-            zip(*(self._table[c].to_numpy().tolist() for c in ("part", "shard")), strict=True)
-        )
-        urls = {file: display(parts[file[0]].index.shard_url(file[1])) for file in set(files)}
-        columns = self._keys.tolist(), files, self.refs.is_padding.tolist()
-        return [
-            (key, urls[file], parts[file[0]].name, padding)
-            for key, file, padding in zip(*columns, strict=True)
-        ]
+    def _by_name(self) -> dict[str, list[list[int]]]:
+        """For each member name, each sample's read (-1 for none), start and stop."""
+        members, found = self._members, {}
+        places = np.stack([self._read_of, self._starts, self._starts + members.sizes])
+        for name in dict.fromkeys(members.names.tolist()):
+            mine, table = members.names == name, np.full((3, len(self._keys)), -1)
+            table[:, members.owners[mine]] = places[:, mine]
+            found[name] = table.tolist()
+        return found
+
+    @cached_property
+    def _labels(self) -> dict[str, list[Any]]:
+        files, which = np.unique(file_numbers(self._table), return_inverse=True)
+        shards = [(self._catalog.parts[n], shard) for n, shard in map(split_file, files.tolist())]
+        urls = [display(part.index.shard_url(shard)) for part, shard in shards]
+        return {
+            "__key__": self._keys.tolist(),
+            "__url__": np.array(urls, object)[which].tolist(),
+            "source_name": np.array([part.name for part, _ in shards], object)[which].tolist(),
+            "is_padding": self.refs.is_padding.tolist(),
+            "is_replacement": [False] * len(which),
+        }
 
     @cached_property
     def _facts(self) -> list[tuple[Any, ...]]:
-        firsts = pc.list_slice(self._table["tensors"], 0, 1).to_pylist()
+        """The fields of each sample's `Record`, after its members."""
         columns = (
-            self._labels,
-            self.refs.shapes.tolist(),
+            *(self._labels[name] for name in ("__key__", "__url__", "source_name")),
+            [self._shapes[shape] for shape in self.refs.shapes.tolist()],
             self.refs.entropy.tolist(),
-            firsts,
+            self._labels["is_padding"],
             *(self._table[name].to_pylist() for name in _FACTS),
+            map(_name, pc.list_slice(self._table["tensors"], 0, 1).to_pylist()),
         )
-        return [
-            (*label[:3], self._shapes[shape], entropy, label[3], *facts, _name(first))
-            for label, shape, entropy, first, *facts in zip(*columns, strict=True)
-        ]
+        return list(zip(*columns, strict=True))
 
 
 def _name(tensors: list[dict[str, str]] | None) -> str | None:

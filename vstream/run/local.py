@@ -1,4 +1,4 @@
-"""Runs a chain in the trainer's process: with no workers, or for decoding on the GPU."""
+"""Runs a chain in the trainer's process: with no workers, for tensors, or for NVDEC."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -50,7 +50,8 @@ class Local(Engine):
         futures = []
         if self._threads:
             futures = [self._threads.submit(self._decode, work, n) for n in range(step.samples)]
-            size = step.size + 3 * bucket.frames * bucket.height * bucket.width * step.samples
+        if self._gpu and bucket.data_type == "video":
+            size += 3 * bucket.frames * bucket.height * bucket.width * step.samples
         return Ticket(work, size, futures, partial(self._finish, work, futures))
 
     def close(self) -> None:
@@ -83,8 +84,12 @@ class Local(Engine):
 
     def _finish(self, work: Work, futures: "list[Future[tuple[Record, Outcome]]]") -> Any:
         if self.chain.only_copies:
-            samples = work.step.raw()
-            return self._on_batch(collate(samples, Memory()) if self.chain.batched else samples[0])
+            columns = work.step.raw()
+            if not self.chain.batched:
+                return {name: value for name, [value] in columns.items()}
+            return self._on_batch(
+                {name: collate(values, Memory()) for name, values in columns.items()}
+            )
         runner = self._runner()
         with self._user_code():
             for number in range(work.step.samples):
