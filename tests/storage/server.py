@@ -96,10 +96,10 @@ class _Handler(BaseHTTPRequestHandler):
         time.sleep(server.latency)
         if fault == "silent":
             server.closing.wait()
-        elif isinstance(fault, int) or size is None:
-            self._refuse(fault or 404)
         elif str(fault).startswith("http"):
             self._begin(302, {"Location": fault, "Content-Length": 0})
+        elif isinstance(fault, int) or size is None:
+            self._refuse(fault if isinstance(fault, int) else 404)
         elif span and start >= size and fault != "whole":
             self._refuse(416)
         else:

@@ -1,7 +1,11 @@
 """Remote datasets in good weather."""
 
+import json
+import os
 import pickle
 import shutil
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -121,6 +125,28 @@ def test_ranks_fetch_little_beyond_what_they_use(tmp_path):
         ranks = [dataset.split(rank=rank, world_size=4) for rank in range(4)]
         assert sum(len(batch["bin"]) for rank in ranks for batch in rank) == 200
         assert server.sent <= 1.05 * sum(map(len, contents.values()))
+
+
+def test_a_mock_of_the_hugging_face_hub(server, folder, contents, tmp_path):
+    tree = [
+        {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": path.name}
+        for path in folder.iterdir()
+    ]
+    shutil.copytree(folder, server.root / "datasets/me/set/resolve/main")
+    (server.root / "tree").write_text(json.dumps(tree))
+    (server.root / "repo").write_text('{"id": "me/set"}')
+    server.fault = lambda request: (
+        f"{server.url}/{'tree' if '/tree/' in request.path else 'repo'}"
+        if request.path.startswith("/api/")
+        else None
+    )
+    # A process of its own, since the client reads these when it is imported.
+    ours = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_TOKEN": "none"}
+    off = dict.fromkeys(["HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_XET"], "1")
+    code = "import vstream; print(len(list(vstream.Dataset('hf://datasets/me/set').shuffle())))"
+    output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | ours | off)
+    assert int(output) == len(contents)
+    assert server.sent < 1.2 * sum(entry["size"] for entry in tree)
 
 
 class Flaky(LocalFileSystem):

@@ -43,8 +43,13 @@ class StrictEntry(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
         try:
-            return super().fromtarfile(archive)
+            entry = super().fromtarfile(archive)
         except tarfile.HeaderError as error:
             if type(error).__name__ == "EOFHeaderError":
                 raise
             raise tarfile.ReadError(f"{error} at byte {archive.offset:,}") from None
+        except ValueError as error:
+            raise tarfile.ReadError(f"a header holds nonsense ({error})") from None
+        if entry.size < 0:  # `tarfile` would go round in a circle
+            raise tarfile.ReadError(f"{entry.name} has a negative size")
+        return entry

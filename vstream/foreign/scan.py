@@ -95,7 +95,7 @@ def _unfit(entry: tarfile.TarInfo, member: str) -> str | None:
         return "it is a link or a device; make the tar with --dereference --hard-dereference"
     if entry.issparse():
         return "it is a sparse file; make the tar without --sparse"
-    if not 0 <= entry.size <= MAX_MEMBER_BYTES:
+    if entry.size > MAX_MEMBER_BYTES:
         return f"it has {entry.size:,} bytes, and the limit is {MAX_MEMBER_BYTES:,}"
     return "its extension is reserved" if member in ("__key__", "__url__") else None
 

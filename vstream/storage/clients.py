@@ -147,8 +147,9 @@ async def _drain(
 
 def _read_piece(client: Any, transfer: Transfer, seconds: float) -> None:
     path = client._strip_protocol(transfer.url)
+    if transfer.size is None and transfer.stop is None:
+        client.invalidate_cache(path)  # for a manifest only: a new listing of the Hub is costly
     if transfer.version is not None:
-        client.invalidate_cache(path)
         info = _within(seconds, partial(client.info, path))
         if info["type"] == "directory":
             raise IsADirectoryError
