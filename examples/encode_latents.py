@@ -1,8 +1,7 @@
 """Encode each sample of a dataset once, and write the latents as a new dataset.
 
-    torchrun --standalone --nproc-per-node 2 examples/encode_latents.py demo/shards latents
-    torchrun --standalone --nproc-per-node 2 examples/train_video_diffusion.py latents \
-        --checkpoint latents.pt
+    torchrun --nproc-per-node 2 examples/encode_latents.py demo/shards latents
+    torchrun --nproc-per-node 2 examples/train_video_diffusion.py latents --checkpoint latents.pt
 
 The ranks never talk to each other, so plain `python` runs it too.
 """

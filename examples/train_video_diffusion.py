@@ -1,7 +1,7 @@
 """Train a very small video diffusion model, on pixels or on latents, with checkpoint and resume.
 
     vstream demo
-    torchrun --standalone --nproc-per-node 2 examples/train_video_diffusion.py demo/shards
+    torchrun --nproc-per-node 2 examples/train_video_diffusion.py demo/shards
 
 Run it again, with more --steps or another number of ranks, and it goes on where it stopped.
 For latents, give it the folder that encode_latents.py wrote.
@@ -104,7 +104,7 @@ def main() -> None:
     parser.add_argument("--save-every", type=int, default=50, metavar="STEPS")
     options = parser.parse_args()
     if "LOCAL_RANK" not in os.environ:
-        parser.error("start it with: torchrun --standalone --nproc-per-node N")
+        parser.error("start it with: torchrun --nproc-per-node N")
 
     device = torch.device("cpu")
     if torch.cuda.is_available():

@@ -14,6 +14,7 @@ from shard_tools.pack.cli import pack
 from shard_tools.pack.workers import keep_pandas_out
 from shard_tools.terminal import StorageOptions, friendly_errors, say, storage_options, warn
 from shard_tools.verify import verify
+from vstream import checks
 
 app = typer.Typer(
     add_completion=False,
@@ -131,7 +132,7 @@ def bench(
         str | None,
         typer.Option(metavar="N,N", help="Counts to try. Default: 1, 2, 4, ... up to the cores."),
     ] = None,
-    seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="For each trial.")] = 5,
+    seconds: Annotated[float, typer.Option(max=3600, help="For each trial.")] = 5,
     decoder: Annotated[str, typer.Option(metavar="NAME", help="pyav, decord or cuda.")] = "pyav",
     read_ahead: ReadAhead = _READ_AHEAD,
     as_json: Json = False,
@@ -142,6 +143,7 @@ def bench(
     the two is the limit and what to change.
     """
     with friendly_errors():
+        checks.positive("--seconds", seconds)
         counts = None if workers is None else numbers(workers, int, "--workers", "1,2,4")
         from shard_tools.commands import bench
 
@@ -172,5 +174,5 @@ def main() -> None:
     keep_pandas_out()
     notices = _Notices()
     logging.getLogger("vstream").addHandler(notices)
-    warnings.showwarning = notices.show  # type: ignore[assignment]
+    warnings.showwarning = notices.show
     app(prog_name="vstream")

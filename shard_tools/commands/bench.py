@@ -8,7 +8,7 @@ from typing import Any
 from shard_tools.commands.options import Loading
 from shard_tools.commands.survey import Survey
 from shard_tools.commands.tables import percent, show_json, show_table
-from shard_tools.pack.cli import _cores as usable_cores
+from shard_tools.pack.workers import usable_cores
 from shard_tools.terminal import count, progress, say
 from vstream import Dataset, WebLoader
 from vstream.plan import report
@@ -16,9 +16,12 @@ from vstream.units import format_size
 
 Trial = dict[str, Any]
 
-# Reading is the limit if, left alone, it gives less than this times what the workers take.
+# Reading is the limit if workers wait for it, or if it barely outruns them: in a short trial
+# they may live on what was read ahead, and not wait yet.
+_MAX_READ_WAIT = 0.25
 _READ_HEADROOM = 1.3
 _NEARLY_BEST = 0.9
+_ENOUGH_BATCHES = 20
 _OVERSIZE = 2  # stored pixels for each one that is kept
 
 
@@ -46,7 +49,10 @@ def run(
                 trials.append(_decode(loader, seconds, first_epoch=number))
             advance(1)
     best = max(trials, key=lambda trial: trial["samples_per_second"])
-    is_reading = reading["bytes_per_second"] < _READ_HEADROOM * best["bytes_per_second"]
+    is_reading = (
+        best["read_wait"] > _MAX_READ_WAIT
+        or reading["bytes_per_second"] < _READ_HEADROOM * best["bytes_per_second"]
+    )
     result = {
         "code": loading.code(decoder),
         "cores": cores,
@@ -94,6 +100,7 @@ def _decode(loader: WebLoader, seconds: float, first_epoch: int) -> Trial:
     waited = after["seconds"]["read_wait"] - before["seconds"]["read_wait"]
     return {
         "workers": loader.num_workers,
+        "batches": after["batches"] - before["batches"],
         "samples_per_second": samples / elapsed,
         "frames_per_second": frames / elapsed,
         "bytes_per_second": (after["bytes_used"] - before["bytes_used"]) / elapsed,
@@ -149,7 +156,7 @@ def _show(result: dict[str, Any], best: Trial) -> None:
     say(result["code"], "cyan")
     say("")
     show_table(
-        ("Workers", "Samples/s", "Frames/s", "Stored bytes/s", "Waiting for reads", "First batch"),
+        ("Workers", "Samples/s", "Frames/s", "Bytes/s", "Read wait", "First batch"),
         (
             (
                 trial["workers"],
@@ -166,10 +173,13 @@ def _show(result: dict[str, Any], best: Trial) -> None:
     say(
         f"{result['limit'].title()} is the limit: reading alone gives "
         f"{format_size(reading['bytes_per_second'])}/s, and the fastest trial took "
-        f"{format_size(best['bytes_per_second'])}/s.",
+        f"{format_size(best['bytes_per_second'])}/s and waited for reads "
+        f"{best['read_wait']:.0%} of the time.",
         "bold",
     )
     if reading["epochs"] > 1:
         say(f"The data was read {reading['epochs']:,} times over, so it came from a cache.")
+    if (fewest := min(trial["batches"] for trial in result["trials"])) < _ENOUGH_BATCHES:
+        say(f"A trial timed only {fewest} batch(es), so its rate is rough. Raise --seconds.")
     for line in result["advice"]:
         say(f"- {line}")

@@ -38,6 +38,8 @@ def run(folder: Path) -> None:
 
 def _claim(folder: Path) -> None:
     """An earlier demo is replaced, and nothing else is."""
+    if folder.is_file():
+        raise ValueError(f"FOLDER must be a folder, and {str(folder)!r} is a file")
     taken = [folder / name for name in (_MEDIA, _LIST, _SHARDS) if (folder / name).exists()]
     if taken and not (folder / _MARK).exists():
         raise FileExistsError(

@@ -93,7 +93,7 @@ def _pictures(sample: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _facts(sample: dict[str, Any]) -> Iterator[str]:
-    if "pixel_values" not in sample:
+    if sample["data_type"] == "tensor" or "pixel_values" not in sample:
         for name, value in sample.items():
             if isinstance(value, torch.Tensor) and value.ndim:
                 yield f"{name} {_describe(value)}"

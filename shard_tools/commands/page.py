@@ -7,6 +7,7 @@ import base64
 import json
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
+from itertools import pairwise
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
@@ -17,9 +18,10 @@ from shard_tools.commands.options import Loading
 from shard_tools.commands.survey import Spread, Survey
 from shard_tools.commands.tables import epoch_table
 from shard_tools.terminal import count, printable
+from vstream.arrays import change_points
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_CHARTED = {"aspect": "width / height", "height": "height", "frames": "frames", "fps": "frame rate"}
+_CHARTED = {"aspect": "aspect ratio", "height": "height", "frames": "frames", "fps": "frame rate"}
 _BARS = 8
 _TEXT_CHARACTERS = 4000
 
@@ -91,22 +93,27 @@ def _charts(survey: Survey) -> Iterator[Element]:
                     _tag("span", f"{samples:,}"),
                 )
             )
-            title = _tag("h3", f"Stored {data_type}s: {_CHARTED[measure]}")
+            title = _tag("h3", f"{data_type.title()} {_CHARTED[measure]}, as stored")
             yield _tag("div", title, *parts, cls="chart")
 
 
 def _bars(spread: Spread) -> list[tuple[str, int]]:
     """A bar for each value if they are few, else for ranges that grow by a fixed factor."""
     values, counts = spread.histogram()
-    if len(values) <= _BARS:
-        return [(_short(value), int(n)) for value, n in zip(values, counts, strict=True)]
-    edges = np.geomspace(values[0], values[-1], _BARS + 1)
-    totals, _ = np.histogram(values, edges, weights=counts)
-    return [(f"{_short(edges[n])} to {_short(edges[n + 1])}", int(totals[n])) for n in range(_BARS)]
+    groups = np.unique([_short(value) for value in values], return_inverse=True)[1]
+    if groups.max() >= _BARS:
+        groups = np.searchsorted(np.geomspace(values[0], values[-1], _BARS + 1)[1:-1], values)
+    return [
+        (
+            " to ".join(dict.fromkeys([_short(values[start]), _short(values[stop - 1])])),
+            int(counts[start:stop].sum()),
+        )
+        for start, stop in pairwise(change_points(groups))
+    ]
 
 
 def _short(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.4g}" if value > 10 else f"{value:.3g}"
+    return f"{round(value, 2):,g}"
 
 
 def _section(number: int, exhibit: Exhibit) -> Element:

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFilter
+from numpy.typing import NDArray
+from PIL import Image, ImageColor, ImageDraw, ImageFilter
+
+from vstream.arrays import Floats
 
 _SPRITE = 400  # sprites are drawn this large, then shrunk, which smooths their edges
 _RIDGES = 4
@@ -82,7 +85,7 @@ class Scene:
     def __init__(self, height: int, width: int, seed: int) -> None:
         draws = random.Random(seed)
         traveller, paint = draws.choice(list(_TRAVELLERS)), draws.choice(list(_PAINTS))
-        hour = draws.choice(list(_LIGHTS))
+        hour = list(_LIGHTS)[seed % len(_LIGHTS)]
         self.caption = f"A {paint} {traveller} over the hills {hour}"
         self._height, self._width, self._phase = height, width, draws.uniform(0, math.tau)
         self._sky = self._draw_sky(_LIGHTS[hour], draws)
@@ -108,7 +111,7 @@ class Scene:
     def _draw_sky(self, light: _Light, draws: random.Random) -> Image.Image:
         size = self._width, self._height
         ramp = np.minimum(np.arange(self._height) / (0.65 * self._height), 1)
-        column = np.array([[_blend(light.zenith, light.horizon, at)] for at in ramp], np.uint8)
+        column = _blend(light.zenith, light.horizon, ramp[:, None, None])
         sky = Image.fromarray(column).resize(size, Image.Resampling.NEAREST)
         radius = 0.08 * min(size)
         x, y = draws.uniform(0.15, 0.85) * self._width, draws.uniform(0.2, 0.45) * self._height
@@ -129,10 +132,10 @@ class Scene:
             crest += rise * self._height * np.sin(angles)
         top = int(crest.min())
         cover = np.clip(np.arange(top, self._height)[:, None] - crest, 0, 1)
-        colour = _blend(light.far, light.near, depth / (_RIDGES - 1))
+        colour = tuple(_blend(light.far, light.near, depth / (_RIDGES - 1)).tolist())
         return colour, top, Image.fromarray((255 * cover).astype(np.uint8))
 
 
-def _blend(start: str, end: str, share: float) -> tuple[int, ...]:
-    ends = zip(bytes.fromhex(start[1:]), bytes.fromhex(end[1:]), strict=True)
-    return tuple(round(a + (b - a) * share) for a, b in ends)
+def _blend(start: str, end: str, share: float | Floats) -> NDArray[np.uint8]:
+    first, last = np.array([ImageColor.getrgb(start), ImageColor.getrgb(end)])
+    return np.array(np.round(first + (last - first) * share), np.uint8)

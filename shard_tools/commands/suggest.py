@@ -6,12 +6,13 @@ import numpy as np
 
 from shard_tools.commands.forecast import stored_sizes
 from vstream.arrays import Floats
-from vstream.plan.buckets import DEFAULT_RATIOS, shapes_of_area
+from vstream.plan.buckets import DEFAULT_RATIOS, parse_ratio, shapes_of_area
 from vstream.spec import Spec
 
 _BINS_PER_LOG = 256  # bins of 0.4% in aspect ratio
 _WIDEST = 8
 _LARGEST_TERM = 64
+_NAME_TOLERANCE = 0.03  # how far a shape may be from the ratio that names it
 _NO_GAIN = 1e-9
 
 
@@ -70,6 +71,7 @@ def _candidates(size: int, multiple: int) -> tuple[list[str], Floats]:
     for name in (*DEFAULT_RATIOS, *(f"{width}:{height}" for width, height in pairs)):
         [(rows, columns)] = shapes_of_area(size, [name], multiple)
         log = math.log(columns / rows)
-        names.setdefault(round(log * _BINS_PER_LOG), (log, name))
+        if abs(log - math.log(parse_ratio(name))) < _NAME_TOLERANCE:
+            names.setdefault(round(log * _BINS_PER_LOG), (log, name))
     found = sorted(names.values())
     return [name for _, name in found], np.array([log for log, _ in found])
