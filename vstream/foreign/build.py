@@ -21,8 +21,8 @@ from vstream.format.schema import SCHEMA, index_schema
 from vstream.storage.store import Stat, Store
 from vstream.storage.urls import display, local_path, scheme
 from vstream.write.columns import ColumnKinds
-from vstream.write.folder import LocalFolder
-from vstream.write.publish import read_manifest, write_file
+from vstream.write.folder import LocalFolder, write_file
+from vstream.write.publish import read_manifest
 from vstream.write.shard import Receipt
 
 PROBLEMS_NAME = "problems.jsonl"
