@@ -1,7 +1,7 @@
 """The loaders of throughput.py.
 
 Each takes (workload, files, workers), does its imports and one-off preparation, and returns a
-function that gives one epoch as (keys, values) batches. Only that function is timed.
+function that gives one epoch as (keys, values) batches. Workers persist between epochs.
 """
 
 import io
@@ -35,15 +35,9 @@ def ours(work, files, workers, decoder="pyav", **options):
         dataset = dataset.bucket(shape=work.shape, **clip).decode(decoder=decoder)
         name = "pixel_values"
 
-    def epoch():
-        batches = dataset.batch(work.batch, tail="keep")
-        with vstream.WebLoader(batches, num_workers=workers, **options) as loader:
-            for batch in loader:
-                yield batch["__key__"], batch[name]
-            if options:
-                torch.cuda.synchronize()
-
-    return epoch
+    batches = dataset.batch(work.batch, tail="keep")
+    loader = vstream.WebLoader(batches, num_workers=workers, **options)
+    return lambda: ((batch["__key__"], batch[name]) for batch in loader)
 
 
 def ours_to_gpu(work, files, workers):
@@ -70,10 +64,8 @@ class Mapped(torch.utils.data.Dataset):
 
 
 def data_loader(dataset, workers, **options):
-    context = "fork" if workers else None
-    return partial(
-        iter, DataLoader(dataset, num_workers=workers, multiprocessing_context=context, **options)
-    )
+    loader = DataLoader(dataset, num_workers=workers, persistent_workers=workers > 0, **options)
+    return loader.__iter__
 
 
 def usual(work, files, workers):
@@ -177,18 +169,14 @@ def energon(work, files, workers):
             keys = [sample.__key__.rpartition("/")[2] for sample in samples]
             return keys, torch.stack([sample.image for sample in samples])
 
-    def epoch():
-        config = energon.WorkerConfig(rank=0, world_size=1, num_workers=workers)
-        dataset = energon.get_val_dataset(
-            folder,
-            split_part="train",
-            batch_size=work.batch,
-            task_encoder=Encoder(),
-            worker_config=config,
-        )
-        return iter(energon.get_loader(dataset))
-
-    return epoch
+    dataset = energon.get_val_dataset(
+        folder,
+        split_part="train",
+        batch_size=work.batch,
+        task_encoder=Encoder(),
+        worker_config=energon.WorkerConfig(rank=0, world_size=1, num_workers=workers),
+    )
+    return energon.get_loader(dataset).__iter__
 
 
 def floor(work, files, workers):

@@ -32,7 +32,7 @@ class Contender:
             raise
 
     def rehearse(self):
-        """An untimed epoch: its keys, some of its values, and the memory that it added."""
+        """The first epoch: its keys, some pixels, the wait for a batch, and the memory added."""
         idle = peak = tree_memory(self._pid)
         running = self._process.submit(_collect)
         while not wait([running], 0.1).done:
@@ -43,6 +43,7 @@ class Contender:
         return self._process.submit(_time).result()
 
     def close(self):
+        self._process.submit(_release)
         self._process.shutdown()
 
 
@@ -56,11 +57,18 @@ def _prepare(name, *arguments):
     return os.getpid()
 
 
+def _release():
+    global _epoch
+    _epoch = None
+    gc.collect()
+
+
 def _collect():
     import torch
 
-    keys, pixels = [], {}
+    keys, pixels, began, first = [], {}, time.perf_counter(), None
     for batch_keys, values in _epoch():
+        first = first or time.perf_counter() - began
         keys += batch_keys
         if isinstance(values, torch.Tensor) and values.ndim == 5 and values.shape[2] == 3:
             for key, value in zip(batch_keys, values, strict=True):
@@ -68,7 +76,7 @@ def _collect():
                     some = value[..., ::5, ::5].cpu()
                     some = (some.float() + 1) * 127.5 if some.is_floating_point() else some.float()
                     pixels[key] = some.numpy()
-    return keys, pixels
+    return keys, pixels, first
 
 
 def _tree_cpu():
@@ -77,14 +85,14 @@ def _tree_cpu():
 
 
 def _time():
+    import torch
+
     gc.collect()
-    cpu, began, first, samples = _tree_cpu(), time.perf_counter(), None, 0
-    for keys, _ in _epoch():
-        last = time.perf_counter() - began  # so that shutting down is not counted
-        first = first or last
-        samples += len(keys)
+    cpu, began = _tree_cpu(), time.perf_counter()
+    samples = sum(len(keys) for keys, _ in _epoch())
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return {
-        "samples_per_second": samples / last,
+        "samples_per_second": samples / (time.perf_counter() - began),
         "cpu_seconds_per_sample": (_tree_cpu() - cpu) / samples,
-        "first_batch_seconds": first,
     }

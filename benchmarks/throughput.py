@@ -3,9 +3,9 @@
     pip install -c constraints.txt -e ".[bench]"     # torchcodec also needs the system's FFmpeg
     python benchmarks/throughput.py --data DIR       # DIR holds clips/*.mp4 and photos/*.jpg
 
-Each contender lives in its own process. It first runs an untimed epoch, which warms the page
-cache, shows its peak memory, and must give the same samples as vstream. Then the contenders take
-turns at timed epochs, from making the loader to its last batch, and the median is reported.
+Each contender lives in its own process. Its first epoch shows the time to a first batch and the
+peak memory, and must give the same samples as vstream. Then the contenders take turns at whole
+timed epochs, and the median is reported.
 """
 
 import argparse
@@ -44,10 +44,11 @@ def run(work, data, options):
                 print(f"NOT RUN: {name} ({error}). Install the bench extra.")
                 continue
             contenders[name] = stack.enter_context(closing(contender))
-            keys, pixels, memory = contender.rehearse()
+            keys, pixels, first, memory = contender.rehearse()
             reference = reference or pixels
             difference = check(name, files, keys, pixels, reference)
             results[name] = {"peak_memory_bytes": memory, "mean_difference": difference, "runs": []}
+            results[name]["first_batch_seconds"] = first
         for _ in range(options.repeats):
             for name, contender in contenders.items():
                 results[name]["runs"].append(contender.time())
