@@ -1,5 +1,6 @@
 """Option checks whose errors give the name, the value and what is allowed."""
 
+import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
@@ -11,8 +12,8 @@ def whole(name: str, value: object, minimum: int = 1) -> int:
 
 
 def positive(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
-        raise ValueError(f"{name} must be a number above 0; got {value!r}")
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a finite number above 0; got {value!r}")
     return float(value)
 
 

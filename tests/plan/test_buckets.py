@@ -162,7 +162,7 @@ def test_problems_name_their_remedy(tmp_path):
     assert "30% of an epoch's slots are padding" in report.problems(plan_of(dataset.batch(32)))[0]
     assert "image 1x64x65 (3 of 32)" in report.problems(plan_of(dataset.batch(32, tail="drop")))[0]
     assert report.problems(plan_of(dataset.batch(4))) == []
-    with pytest.raises(vstream.VstreamError, match=r"epoch is empty.*67 in a last batch"):
+    with pytest.raises(vstream.VstreamError, match=r"epoch is empty.*in a last batch.*: 67"):
         next(iter(dataset.batch(100, tail="drop")))
 
 

@@ -88,6 +88,8 @@ class SampleDecoder:
         members, main = dict(record.members), partial(memory.main, number)
         view = None
         if record.data_type in ("image", "video") and record.main in members:
+            if not record.frames:
+                raise SampleError(f"member {record.main!r} could not be probed when it was indexed")
             view = frames, geometry = self._choose_frames(record), self._choose_geometry(record)
             size = record.height, record.width
             with _blame(record, record.main):

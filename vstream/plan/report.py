@@ -66,7 +66,7 @@ def problems(plan: Plan) -> list[str]:
 def refuse_if_empty(plan: Plan) -> None:
     if not plan.steps_left(plan.start(0)):
         reasons = _listed(left_out(plan))
-        cause = f"every sample is left out: {reasons}" if reasons else "the dataset has no samples"
+        cause = f"every sample is left out ({reasons})" if reasons else "the dataset has no samples"
         raise VstreamError(" ".join([f"The epoch is empty, as {cause}.", *problems(plan)]))
 
 
@@ -80,10 +80,10 @@ def announce(plan: Plan) -> None:
     )
     if reasons := left_out(plan):
         level = logging.INFO if set(reasons) == {FILTERED} else logging.WARNING
-        logger.log(level, "vstream leaves out of each epoch: %s.", _listed(reasons))
+        logger.log(level, "vstream leaves samples out of each epoch (%s).", _listed(reasons))
     for problem in problems(plan):
         warnings.warn(problem, stacklevel=2)
 
 
 def _listed(reasons: dict[str, int]) -> str:
-    return "; ".join(f"{count:,} {reason}" for reason, count in reasons.items())
+    return "; ".join(f"{reason}: {count:,}" for reason, count in reasons.items())
