@@ -66,7 +66,7 @@ class Keypoints:
         for out, frame in zip(hint, sample["frame_indices"].tolist(), strict=True):
             try:
                 people = [_openpose(person) for person in by_frame[str(frame)]]
-            except (KeyError, TypeError, ValueError) as error:
+            except (KeyError, TypeError, ValueError, OverflowError) as error:
                 cause = f"{type(error).__name__}: {error}"
                 raise Skip(f"its {self.key!r} people in frame {frame}: {cause}") from None
             if people:

@@ -44,7 +44,7 @@ class Segments:
             masks = [_read(each["segmentation_mask_rle"], int(frames[-1])) for each in chosen]
             if len({size for size, _ in masks}) > 1:
                 raise ValueError("their masks differ in size")
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise Skip(f"its {self.key!r} objects: {type(error).__name__}: {error}") from None
         hint, geometry = torch.zeros_like(sample["pixel_values"]), geometry_of(sample)
         if masks:
