@@ -14,7 +14,7 @@ from shard_tools.pack.cli import pack
 from shard_tools.pack.workers import keep_pandas_out
 from shard_tools.terminal import StorageOptions, friendly_errors, say, storage_options, warn
 from shard_tools.verify import verify
-from vstream import checks
+from vstream.base import checks
 
 app = typer.Typer(
     add_completion=False,

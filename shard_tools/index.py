@@ -20,8 +20,9 @@ from shard_tools.terminal import (
     storage_options,
     warn,
 )
+from vstream.base.machine import usable_cores
+from vstream.base.units import format_size
 from vstream.errors import VstreamError
-from vstream.units import format_size
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
@@ -102,10 +103,9 @@ def _build(tars: Sequence["Tar"], out: Path, store: "Store", workers: int | None
 
     from vstream.foreign.build import RECEIPTS, build_index
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     context = multiprocessing.get_context("spawn")
     stopped, stop = context.Pipe(duplex=False)
-    pool = ProcessPoolExecutor(workers or cores, context, _serve_until, (stopped,))
+    pool = ProcessPoolExecutor(workers or usable_cores(), context, _serve_until, (stopped,))
     (out / RECEIPTS).mkdir(parents=True, exist_ok=True)
     try:
         with (
@@ -119,7 +119,7 @@ def _build(tars: Sequence["Tar"], out: Path, store: "Store", workers: int | None
         raise VstreamError(f"Another vstream index is writing to {out}. Let it finish.") from None
     except BrokenProcessPool:
         waiting = (tar for tar in tars if not (out / RECEIPTS / tar.identity).exists())
-        names = ", ".join(map(str, islice(waiting, workers or cores)))
+        names = ", ".join(map(str, islice(waiting, workers or usable_cores())))
         raise VstreamError(
             f"A worker process ended while reading one of {names}. Run it again, with fewer "
             "--workers if memory ran out; vstream-pack gets past a file that crashes a decoder."

@@ -17,8 +17,8 @@ from shard_tools.terminal import (
     say,
     storage_options,
 )
+from vstream.base.units import format_size
 from vstream.errors import FormatError, StorageError
-from vstream.units import format_size
 
 if TYPE_CHECKING:
     from vstream.index.table import Index
@@ -90,7 +90,7 @@ def _check_fingerprint(index: "Index") -> None:
     import pyarrow.parquet as pq
 
     from vstream.format.index_writer import IndexWriter
-    from vstream.storage.store import display, join
+    from vstream.storage.urls import display, join
 
     url = join(index.folder, index.manifest.index)
     path = index.store.local_copy(url, index.manifest.fingerprint)
@@ -108,7 +108,7 @@ def _check_fingerprint(index: "Index") -> None:
 
 
 def _check_shard(index: "Index", number: int) -> Iterator[Problem]:
-    from vstream.storage.store import display
+    from vstream.storage.urls import display
 
     shard, url = index.manifest.shards[number], index.shard_url(number)
     start, stop = index.shard_bounds[number : number + 2].tolist()

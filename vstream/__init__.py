@@ -7,9 +7,9 @@ from vstream.errors import FormatError, SampleError, Skip, StateError, StorageEr
 
 if TYPE_CHECKING:
     from vstream import recipes, stages, transforms
-    from vstream.dataset import Dataset, mix
+    from vstream.dataset.dataset import Dataset, mix
     from vstream.decode.geometry import Geometry
-    from vstream.loader import WebLoader
+    from vstream.loader.loader import WebLoader
     from vstream.plan.buckets import Bucket, token_budget
     from vstream.write.writer import ShardWriter
 
@@ -37,11 +37,11 @@ __all__ = [
 # Loaded on first use, so that packing and `--help` never import torch.
 _HOMES = {
     "Bucket": "plan.buckets",
-    "Dataset": "dataset",
+    "Dataset": "dataset.dataset",
     "Geometry": "decode.geometry",
     "ShardWriter": "write.writer",
-    "WebLoader": "loader",
-    "mix": "dataset",
+    "WebLoader": "loader.loader",
+    "mix": "dataset.dataset",
     "token_budget": "plan.buckets",
 }
 

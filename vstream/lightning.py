@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from vstream.dataset import Dataset
+from vstream.dataset.dataset import Dataset
 from vstream.errors import import_extra
-from vstream.loader import WebLoader
+from vstream.loader.loader import WebLoader
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule
@@ -13,6 +13,8 @@ else:
     LightningDataModule = import_extra(
         "lightning.pytorch", "lightning", "vstream.lightning"
     ).LightningDataModule
+
+__all__ = ["DataModule"]
 
 LazyDataset = Dataset | Callable[[], Dataset]
 
@@ -46,6 +48,7 @@ class DataModule(LightningDataModule):
         if self._waiting_state:
             self._train_loader.load_state_dict(self._waiting_state)
             self._waiting_state = {}
+            self._reopen_epoch(self._train_loader)
         elif self.trainer and self.trainer.current_epoch > self._train_loader.state_dict()["epoch"]:
             self._train_loader.set_epoch(self.trainer.current_epoch)
         return self._train_loader
@@ -75,6 +78,18 @@ class DataModule(LightningDataModule):
         for loader in (self._train_loader, self._validation_loader):
             if loader is not None:
                 loader.close()
+
+    def _reopen_epoch(self, loader: WebLoader) -> None:
+        """Lightning counts an epoch as done when `max_steps` stops it, and would skip its rest."""
+        if not self.trainer:
+            return
+        state, limit = loader.state_dict(), self.trainer.limit_train_batches
+        length = min(len(loader), limit if isinstance(limit, int) else int(limit * len(loader)))
+        if self.trainer.current_epoch == state["epoch"] + 1 and 0 < state["step"] < length:
+            epochs = self.trainer.fit_loop.epoch_progress
+            for counts in (epochs.current, epochs.total):
+                counts.processed -= 1
+                counts.completed -= 1
 
     def _loader_options(self) -> dict[str, Any]:
         device = self.trainer.strategy.root_device if self.trainer else None

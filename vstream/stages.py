@@ -17,11 +17,14 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from vstream import checks, options
+from vstream.base import checks
+from vstream.base.units import parse_size
 from vstream.batch.chain import Collate
 from vstream.batch.collate import collate as default_collate
 from vstream.batch.memory import Memory
 from vstream.batch.sample import ALIGNED, Decoding, Fit, Sample, SampleDecoder
+from vstream.dataset import options
+from vstream.dataset.spec import BatchSize
 from vstream.decode.interface import VideoDecoder
 from vstream.errors import SampleError
 from vstream.foreign.describe import describe, examine
@@ -30,9 +33,7 @@ from vstream.plan.assign import Bucketing, Sorter
 from vstream.plan.buckets import Bucket
 from vstream.plan.clips import ClipRule
 from vstream.read.record import Record
-from vstream.spec import BatchSize
 from vstream.storage.urls import display
-from vstream.units import parse_size
 from vstream.write.sample import Facts
 
 __all__ = ["batch", "decode"]

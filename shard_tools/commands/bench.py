@@ -8,11 +8,11 @@ from typing import Any
 from shard_tools.commands.options import Loading
 from shard_tools.commands.survey import Survey
 from shard_tools.commands.tables import percent, show_json, show_table
-from shard_tools.pack.workers import usable_cores
 from shard_tools.terminal import count, progress, say
 from vstream import Dataset, WebLoader
+from vstream.base.machine import usable_cores
+from vstream.base.units import format_size
 from vstream.plan import report
-from vstream.units import format_size
 
 Trial = dict[str, Any]
 

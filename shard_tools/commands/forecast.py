@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from vstream import WebLoader
-from vstream.arrays import Ints
+from vstream.base.arrays import Ints
+from vstream.dataset.spec import Spec
 from vstream.plan import report
 from vstream.plan.buckets import Bucket
 from vstream.read.stream import windows
-from vstream.spec import Spec
 
 # A rank with more samples than this has only the first windows of each bucket laid out.
 _EXACT_SAMPLES = 20_000

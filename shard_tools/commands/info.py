@@ -7,11 +7,12 @@ from typing import Any
 from shard_tools.commands.survey import SPARSE_KEYFRAMES, Survey
 from shard_tools.commands.tables import show_json, show_table
 from shard_tools.terminal import count, printable, say
+from vstream.base.units import format_size
 from vstream.format.schema import DATA_TYPES
 from vstream.index.catalog import Catalog, Part
 from vstream.index.sources import open_indexes
-from vstream.storage.store import Store, display
-from vstream.units import format_size
+from vstream.storage.store import Store
+from vstream.storage.urls import display
 
 _MEMBERS_SHOWN = 20
 _WARNINGS = {

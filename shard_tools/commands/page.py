@@ -18,7 +18,7 @@ from shard_tools.commands.options import Loading
 from shard_tools.commands.survey import Spread, Survey
 from shard_tools.commands.tables import epoch_table
 from shard_tools.terminal import count, printable
-from vstream.arrays import change_points
+from vstream.base.arrays import change_points
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _CHARTED = {"aspect": "aspect ratio", "height": "height", "frames": "frames", "fps": "frame rate"}

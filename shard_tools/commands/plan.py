@@ -9,9 +9,9 @@ from shard_tools.commands.suggest import fit_ratios
 from shard_tools.commands.tables import epoch_table, percent, show_json, show_table
 from shard_tools.terminal import count, say
 from vstream import Bucket, WebLoader
+from vstream.base.units import format_size
+from vstream.dataset.spec import Spec
 from vstream.plan import report
-from vstream.spec import Spec
-from vstream.units import format_size
 
 _MAX_CROP_LOSS = 0.08
 _MAX_UPSCALED = 0.25

@@ -12,9 +12,9 @@ from shard_tools.commands.survey import Survey
 from shard_tools.commands.tables import show_json
 from shard_tools.terminal import count, progress, say
 from vstream import Dataset, WebLoader
+from vstream.base.units import format_size
 from vstream.plan import report
-from vstream.storage.store import display
-from vstream.units import format_size
+from vstream.storage.urls import display
 
 # The order does not depend on it, and little is read beyond the batches that are shown.
 _READ_AHEAD = "16MB"

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageColor, ImageDraw, ImageFilter
 
-from vstream.arrays import Floats
+from vstream.base.arrays import Floats
 
 _SPRITE = 400  # sprites are drawn this large, then shrunk, which smooths their edges
 _RIDGES = 4

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from shard_tools.commands.forecast import stored_sizes
-from vstream.arrays import Floats
+from vstream.base.arrays import Floats
+from vstream.dataset.spec import Spec
 from vstream.plan.buckets import DEFAULT_RATIOS, parse_ratio, shapes_of_area
-from vstream.spec import Spec
 
 _BINS_PER_LOG = 256  # bins of 0.4% in aspect ratio
 _WIDEST = 8

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from vstream.arrays import Floats, Hashes, Ints, Mask
+from vstream.base.arrays import Floats, Hashes, Ints, Mask
 from vstream.format.members import CAPTION
 from vstream.index.catalog import Catalog
 from vstream.index.table import Chunk

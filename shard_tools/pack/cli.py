@@ -11,10 +11,11 @@ from typing import Annotated, Any
 import typer
 
 from shard_tools.pack.options import Executor, Format, Packing, Reading, Running
-from shard_tools.pack.workers import Workers, keep_pandas_out, usable_cores
+from shard_tools.pack.workers import Workers, keep_pandas_out
 from shard_tools.terminal import StorageOptions, friendly_errors, pairs, storage_options
+from vstream.base.machine import usable_cores
+from vstream.base.units import parse_size
 from vstream.errors import VstreamError
-from vstream.units import parse_size
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shard_tools.pack import arrays
-from shard_tools.pack.jpeg import probe_jpeg
 from shard_tools.pack.options import Packing
 from shard_tools.pack.rows import PICKLE_EXTENSIONS, TEXT_COLUMNS, File, Row
 from shard_tools.pack.text import decode_text
@@ -97,7 +96,7 @@ def _add_file(sample: Sample, file: File, is_main: bool) -> None:
 
 
 def _probe_media(sample: Sample, name: str, data: bytes, is_main: bool) -> str:
-    media = probe_jpeg(data) or probe(data)
+    media = probe(data)
     if sample.packing.check:
         check(data)
     if is_main:

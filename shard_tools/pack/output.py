@@ -43,7 +43,7 @@ class Output:
         self.folder: Folder
         if scheme(out):
             from shard_tools.pack.remote import RemoteFolder
-            from vstream.storage.store import user_cache_folder
+            from vstream.base.machine import user_cache_folder
 
             self.folder = RemoteFolder(out, storage_options)
             name = xxhash.xxh3_64_hexdigest(out.rstrip("/").encode())

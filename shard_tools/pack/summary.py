@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shard_tools.terminal import count, printable, say, warn
-from vstream.units import format_size
+from vstream.base.units import format_size
 
 REJECTED_NAME = "rejected.jsonl"
 _EXAMPLES = 5

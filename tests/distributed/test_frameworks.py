@@ -44,6 +44,8 @@ def fit(media, size=6, resume=None, save_to=None, every=1, validation=None, **op
     )
     train = vstream.Dataset(media).shuffle().batch(size)
     trainer.fit(model, DataModule(train, validation), ckpt_path=resume)
+    if save_to:
+        trainer.save_checkpoint(save_to / "after.ckpt")
     return model
 
 
@@ -58,6 +60,12 @@ def test_lightning_resumes_at_any_step(media, tmp_path):
 def test_lightning_resumes_from_the_end_of_an_epoch(media, tmp_path):
     whole = fit(media, save_to=tmp_path, every=None).batches
     assert fit(media, resume=tmp_path / "step=7.ckpt").batches == whole[7:]
+
+
+@pytest.mark.parametrize("steps", [4, 7, 9])
+def test_lightning_resumes_after_max_steps(media, tmp_path, steps):
+    first = fit(media, save_to=tmp_path, max_steps=steps).batches
+    assert first + fit(media, resume=tmp_path / "after.ckpt").batches == fit(media).batches
 
 
 @pytest.mark.parametrize("size", [2, 15])

@@ -7,7 +7,7 @@ import vstream
 from tests.loader.batches import same
 from tests.media import frame_number, make_image, make_video
 from vstream import WebLoader
-from vstream.tree import map_tensors
+from vstream.device.tree import map_tensors
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

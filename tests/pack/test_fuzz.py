@@ -14,9 +14,9 @@ from PIL import Image
 from safetensors.torch import save
 
 from shard_tools.pack.arrays import convert
-from shard_tools.pack.jpeg import probe_jpeg
 from tests.media import make_image
 from tests.pack.helpers import JPEG, examined, saved, tar_of, write
+from vstream.decode.jpeg import probe_jpeg
 from vstream.decode.probe import probe
 from vstream.errors import FormatError, SampleError
 
@@ -91,9 +91,13 @@ def test_the_jpeg_shortcut_never_contradicts_probe(orientation):
     options = {"xmp": b'<x tiff:Orientation="6"/>'} if orientation == "xmp" else {}
     if isinstance(orientation, int):
         exif[0x0112] = orientation
+
+    def by_pillow(data):
+        return probe(memoryview(data))  # the shortcut takes only bytes
+
     original = make_image(8, 16, exif=exif, progressive=orientation == 3, **options)
-    assert probe_jpeg(original) == (None if orientation in (6, "xmp") else probe(original))
+    assert probe_jpeg(original) == (None if orientation in (6, "xmp") else by_pillow(original))
     for data in mutations(orientation or 0, original):
         if quick := probe_jpeg(data):
             with contextlib.suppress(SampleError):  # damage to the tables shows on decoding
-                assert quick == probe(data)
+                assert quick == by_pillow(data)

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 import vstream
 from tests.plan.indexes import global_batches, images, index_only, plan_of, real_rows
-from vstream import Bucket, summary_cache
+from vstream import Bucket
+from vstream.dataset import summary_cache
 from vstream.plan import report
 from vstream.plan.clips import ClipRule
 

@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from vstream.hashing import hash_each, hash_ints, hash_strings, permute
+from vstream.base.hashing import hash_each, hash_ints, hash_strings, permute
 
 
 def test_the_hash_is_splitmix64():

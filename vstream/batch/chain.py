@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vstream.base.hashing import Purpose, hash_ints
 from vstream.batch.collate import collate, join_pack
 from vstream.batch.decoders import GpuDecoder
 from vstream.batch.memory import Memory
 from vstream.batch.sample import Decoding, Fit, SampleDecoder, undecoded
 from vstream.batch.seeding import seed_all
 from vstream.errors import SampleError, Skip
-from vstream.hashing import Purpose, hash_ints
 from vstream.plan.clips import ClipRule
 from vstream.plan.packing import Packing
 from vstream.read.record import Record

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
+from vstream.base.tally import Tally
 from vstream.decode.geometry import Geometry
 from vstream.decode.interface import Bytes, Pixels, VideoDecoder
 from vstream.decode.pyav import PyAVDecoder
 from vstream.errors import SampleError
-from vstream.tally import Tally
 
 DECODERS = ("pyav", "decord", "cuda")
 

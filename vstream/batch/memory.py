@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from vstream.arena import ByteArray
+from vstream.base.arena import ByteArray
 from vstream.decode.tensors import from_bytes
 
 # Below this, a copy costs less than keeping track of shared memory.

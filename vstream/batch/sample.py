@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from vstream.arena import ByteArray
+from vstream.base.arena import ByteArray
+from vstream.base.hashing import Purpose, draw
 from vstream.batch.decoders import DecoderBug, GpuDecoder, cpu_decoder
 from vstream.batch.memory import Memory
 from vstream.decode.geometry import Geometry
@@ -20,7 +21,6 @@ from vstream.decode.probe import probe
 from vstream.decode.tensors import from_bytes, load_other, locate_safetensors
 from vstream.errors import FormatError, SampleError
 from vstream.format import members as names
-from vstream.hashing import Purpose, draw
 from vstream.plan.buckets import Bucket
 from vstream.plan.clips import ClipRule
 from vstream.read.members import is_named

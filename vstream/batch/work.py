@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from vstream.arena import Block
+from vstream.base.arena import Block
 from vstream.batch.chain import Done, Failure, Outcome
 from vstream.errors import SampleError
 from vstream.read.feed import Step

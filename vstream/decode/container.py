@@ -115,7 +115,7 @@ def _open_container(file: MemoryFile, head: bytes) -> InputContainer:
         # waste. It has no switch, but it gives up when it may not open a decoder.
         container_options |= {"codec_whitelist": "none", "probesize": "32", "fpsprobesize": "0"}
     try:
-        return av.open(
+        container: InputContainer = av.open(
             file,
             "r",
             options={"threads": "1", "max_pixels": str(MAX_PIXELS)},
@@ -128,6 +128,7 @@ def _open_container(file: MemoryFile, head: bytes) -> InputContainer:
         raise SampleError(
             f"not an image or video of a supported kind (it starts with {head[:12]!r})"
         ) from error
+    return container
 
 
 def _choose_stream(container: InputContainer) -> VideoStream:

@@ -89,9 +89,9 @@ class Colour:
 def first_frame(video: Video, keyframe: VideoPacket) -> VideoFrame:
     """Decode one keyframe alone. Only a decoded frame carries all the tags of a stream."""
     context = video.stream.codec_context
-    if keyframe.is_discard:
-        keyframe = Packet(bytes(keyframe))  # an edit list hides it; a copy lacks that mark
-    frames = context.decode(keyframe) or context.decode(None)
+    # An edit list may hide it; a copy lacks that mark.
+    packet: Any = Packet(bytes(keyframe)) if keyframe.is_discard else keyframe
+    frames = context.decode(packet) or context.decode(None)
     context.flush_buffers()
     if not frames or frames[0].is_corrupt:
         raise SampleError("the video is damaged: its first frame cannot be decoded")

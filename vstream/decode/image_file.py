@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from vstream.decode.container import check_size
 from vstream.decode.display import HLG, PQ, Orientation
@@ -69,7 +69,7 @@ def open_image(data: Bytes) -> Iterator[ImageFile.ImageFile]:
         check_size(image.height, image.width)
         image.decodermaxblock = len(data)  # libjpeg is a tenth faster when it is never kept waiting
         yield image
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise SampleError(f"the {kind} image has a damaged or unsupported header") from error
     except _PILLOW_ERRORS as error:
         raise SampleError(f"the {kind} image cannot be decoded: {error}") from error

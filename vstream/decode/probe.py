@@ -17,6 +17,7 @@ from vstream.decode.image_file import (
     open_image,
 )
 from vstream.decode.interface import Bytes, MediaInfo
+from vstream.decode.jpeg import probe_jpeg
 from vstream.decode.timeline import Timeline
 from vstream.errors import SampleError
 
@@ -30,6 +31,8 @@ def probe(data: Bytes) -> MediaInfo:
     """Describe an image or video, or raise `SampleError` with the reason that it is unusable."""
     if not len(data):
         raise SampleError("the file is empty")
+    if isinstance(data, bytes) and (plain := probe_jpeg(data)):
+        return plain
     return _probe_image(data) or _probe_packets(data) or _probe_frames(data)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import ceil, gcd
+from typing import Any
 
 import numpy as np
 from av.filter import Graph
@@ -89,7 +90,8 @@ class Scaler:
 
 def plane_pixels(plane: VideoPlane) -> Pixels:
     """A view of a plane of bytes, without the padding of its rows."""
-    return np.ndarray((plane.height, plane.width), np.uint8, plane, 0, (plane.line_size, 1))
+    memory: Any = plane  # a buffer, though PyAV's types do not say so
+    return np.ndarray((plane.height, plane.width), np.uint8, memory, 0, (plane.line_size, 1))
 
 
 def has_alpha(frame: VideoFrame) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vstream.arena import ByteArray
+from vstream.base.arena import ByteArray
 
 _DTYPES = {
     "BOOL": torch.bool,

@@ -9,6 +9,8 @@ from dataclasses import replace
 
 from filelock import FileLock
 
+from vstream.base.machine import user_cache_folder
+from vstream.base.units import format_size
 from vstream.errors import FormatError, StorageError
 from vstream.foreign.build import (
     INFO_KEY,
@@ -20,8 +22,8 @@ from vstream.foreign.build import (
     identity,
 )
 from vstream.index.table import Index
-from vstream.storage.store import Store, display, user_cache_folder
-from vstream.units import format_size
+from vstream.storage.store import Store
+from vstream.storage.urls import display
 
 logger = logging.getLogger("vstream")
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vstream.arrays import Ints, Mask, bounds, change_points, locate
+from vstream.base.arrays import Ints, Mask, bounds, change_points, locate
 from vstream.index.selectors import Rows, Selector
 from vstream.index.table import Chunk, Index
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vstream.arrays import Ints, Mask
-from vstream.hashing import Purpose, hash_ints, hash_strings, uniform
+from vstream.base.arrays import Ints, Mask
+from vstream.base.hashing import Purpose, hash_ints, hash_strings, uniform
 from vstream.index.table import Chunk
 
 _POSITION = "\0position"

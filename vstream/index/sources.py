@@ -11,7 +11,8 @@ from vstream.errors import FormatError
 from vstream.foreign.rules import TAR_SUFFIXES, compressed
 from vstream.format.manifest import MANIFEST_NAME, WORK_FOLDER, Manifest
 from vstream.index.table import Index
-from vstream.storage.store import Missing, Store
+from vstream.storage.remote import Missing
+from vstream.storage.store import Store
 from vstream.storage.urls import display, join, local_path, scheme, split
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

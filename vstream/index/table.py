@@ -13,12 +13,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from vstream.arrays import Ints, bounds, change_points, locate
+from vstream.base.arrays import Ints, bounds, change_points, locate
 from vstream.errors import FormatError
 from vstream.format.index_writer import FINGERPRINT_KEY
 from vstream.format.manifest import Manifest
 from vstream.format.schema import META, SCHEMA
-from vstream.storage.store import Store, display, join
+from vstream.storage.store import Store
+from vstream.storage.urls import display, join
 
 # Runs end at the edge of a chunk, so this number is part of the order.
 CHUNK_ROWS = 1 << 18

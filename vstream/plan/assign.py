@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
-from vstream.arrays import Floats, Ints, Mask
+from vstream.base.arrays import Floats, Ints, Mask
 from vstream.format.schema import DATA_TYPES
 from vstream.index.table import Chunk
 from vstream.plan.buckets import Bucket

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from vstream import checks
+from vstream.base import checks
 from vstream.format.schema import DATA_TYPES
 
 # Few, because every bucket pads its last global batch.

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vstream import checks
-from vstream.arrays import Floats, Ints, Mask
+from vstream.base import checks
+from vstream.base.arrays import Floats, Ints, Mask
 
 # Lets 23.976 frames a second serve as 24, and 29.97 as 30.
 _RATE_TOLERANCE = 0.99

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from vstream.arrays import Floats, Ints, bounds, change_points, locate
-from vstream.hashing import Purpose, hash_each, hash_ints, uniform
+from vstream.base.arrays import Floats, Ints, bounds, change_points, locate
+from vstream.base.hashing import Purpose, hash_each, hash_ints, uniform
 from vstream.index.catalog import Catalog
 from vstream.plan.assign import Bucketing, Fate, Sorter, fold_rare
 from vstream.plan.buckets import Bucket

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vstream.arrays import Ints, bounds, locate
-from vstream.hashing import Purpose, hash_each, hash_ints, permutation, permute
+from vstream.base.arrays import Ints, bounds, locate
+from vstream.base.hashing import Purpose, hash_each, hash_ints, permutation, permute
 from vstream.plan.layout import RUN_BYTES, Queue
 
 # What one lane shuffles at a time, shared between the queues by their size.

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from vstream.arrays import Ints, change_points
+from vstream.base.arrays import Ints, change_points
 
 # A shard is sorted by shape, so a pool takes whole shards to get a mix of lengths.
 _POOL_SAMPLES = 2048

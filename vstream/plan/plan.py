@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vstream.arrays import Floats, Hashes, Ints, Mask, ranges
-from vstream.hashing import Purpose, hash_each, hash_ints, permute, uniform
+from vstream.base.arrays import Floats, Hashes, Ints, Mask, ranges
+from vstream.base.hashing import Purpose, hash_each, hash_ints, permute, uniform
 from vstream.plan.layout import Layout
 from vstream.plan.order import Line, Shuffle, items_per_part, window_items
 from vstream.plan.packing import Packing

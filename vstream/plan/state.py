@@ -5,8 +5,8 @@ from typing import Any
 
 import xxhash
 
+from vstream.base.hashing import ORDER_VERSION
 from vstream.errors import StateError
-from vstream.hashing import ORDER_VERSION
 from vstream.index.catalog import Catalog
 from vstream.plan.plan import Plan, Position
 

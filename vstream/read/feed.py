@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from vstream.arena import Block
-from vstream.arrays import Mask
+from vstream.base.arena import Block
+from vstream.base.arrays import Mask
 from vstream.index.catalog import Catalog
 from vstream.plan.plan import Plan, Position, Refs
 from vstream.read.fetcher import URGENT, Fetcher

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from vstream.arena import Arena, Block
+from vstream.base.arena import Arena, Block
+from vstream.base.tally import Tally
 from vstream.storage.extent import Extent
 from vstream.storage.store import Store
-from vstream.tally import Tally
 
 T = TypeVar("T")
 URGENT = -1.0

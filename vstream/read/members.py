@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from vstream.arrays import Hashes, Ints, Mask, bounds, change_points
+from vstream.base.arrays import Hashes, Ints, Mask, bounds, change_points
 from vstream.format.members import CAPTION, COLUMNS, field_name
 
 _HEADER_GAP = 4 << 10  # tar's own bytes between members

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vstream.arena import ByteArray
+from vstream.base.arena import ByteArray
 from vstream.plan.buckets import Bucket
 
 

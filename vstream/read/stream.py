@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vstream.arrays import Mask
+from vstream.base.arrays import Mask
 from vstream.index.catalog import Catalog
 from vstream.plan.plan import Plan, Position
 from vstream.read.fetcher import Fetcher

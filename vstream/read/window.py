@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from vstream.arena import Block
-from vstream.arrays import Ints, bounds, change_points
+from vstream.base.arena import Block
+from vstream.base.arrays import Ints, bounds, change_points
 from vstream.index.catalog import Catalog
 from vstream.plan.buckets import Bucket
 from vstream.plan.plan import Refs
@@ -19,7 +19,7 @@ from vstream.read.fetcher import Fetcher
 from vstream.read.members import file_numbers, group_reads, list_members, sample_bounds, split_file
 from vstream.read.record import Record
 from vstream.storage.extent import Extent
-from vstream.storage.store import display
+from vstream.storage.urls import display
 
 _FACTS = ("type", "main", "height", "width", "frames", "fps", "source_path")
 

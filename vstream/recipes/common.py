@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow.compute as pc
 import torch
 
-from vstream.dataset import Dataset
+from vstream.dataset.dataset import Dataset
 from vstream.index.sources import Source
 
 Data = Source | Dataset

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow.compute as pc
 import torch
 
-from vstream import checks, transforms
-from vstream.dataset import Dataset
+from vstream import transforms
+from vstream.base import checks
+from vstream.dataset.dataset import Dataset
 from vstream.errors import Skip
-from vstream.ranks import global_place
 from vstream.recipes.common import (
     Data,
     Options,
@@ -22,6 +22,7 @@ from vstream.recipes.common import (
     stored_shapes,
     tail,
 )
+from vstream.run.ranks import global_place
 
 _TEXT = "text_embedding"
 _SHORT_NAMES = {

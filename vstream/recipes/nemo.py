@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
-from vstream import checks, transforms
-from vstream.arrays import Floats, Ints
-from vstream.dataset import Dataset
+from vstream import transforms
+from vstream.base import checks
+from vstream.base.arrays import Floats, Ints
+from vstream.dataset.dataset import Dataset
 from vstream.errors import Skip
 from vstream.plan.buckets import Bucket
 from vstream.recipes.common import (

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vstream.arrays import Floats, Ints
+from vstream.base.arrays import Floats, Ints
 from vstream.plan.buckets import Bucket
 
 Size = tuple[int, int]

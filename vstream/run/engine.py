@@ -6,13 +6,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from vstream.arena import Arena
+from vstream.base.arena import Arena
+from vstream.base.tally import Tally
 from vstream.batch.chain import Chain
 from vstream.batch.memory import LARGE_BYTES, Memory
 from vstream.batch.work import Policy, Work
 from vstream.plan.buckets import Bucket
 from vstream.read.feed import Step
-from vstream.tally import Tally
 
 
 class Ticket(NamedTuple):

@@ -4,11 +4,11 @@ import logging
 from collections import defaultdict, deque
 from typing import Any
 
+from vstream.base.tally import Tally
 from vstream.batch.sample import Decoding
 from vstream.batch.work import Incident, Work
 from vstream.errors import SampleError
 from vstream.plan.buckets import Bucket
-from vstream.tally import Tally
 
 _FREE_FAILURES = 20  # before a share of failures means anything
 _KEPT_INCIDENTS = 100

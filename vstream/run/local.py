@@ -9,20 +9,20 @@ from typing import Any
 
 import torch
 
-from vstream.arena import Arena, Block
+from vstream.base.arena import Arena, Block
+from vstream.base.tally import Tally
 from vstream.batch.chain import Chain, Done, Outcome, Runner
 from vstream.batch.collate import collate
 from vstream.batch.decoders import GpuDecoder
 from vstream.batch.memory import Memory
 from vstream.batch.seeding import generators_kept
 from vstream.batch.work import Policy, Work
-from vstream.device import claim
+from vstream.device.courier import claim
+from vstream.device.tree import map_tensors
 from vstream.plan.buckets import Bucket
 from vstream.read.feed import Step
 from vstream.read.record import Record
 from vstream.run.engine import Engine, Ticket
-from vstream.tally import Tally
-from vstream.tree import map_tensors
 
 
 class Local(Engine):

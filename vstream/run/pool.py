@@ -8,7 +8,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from vstream.arena import Arena, Block
+from vstream.base.arena import Arena, Block
+from vstream.base.tally import Tally
 from vstream.batch.chain import Chain, Failure, Outcome, Runner
 from vstream.batch.work import Policy, Work
 from vstream.errors import VstreamError
@@ -19,7 +20,6 @@ from vstream.run.engine import Engine, Ticket
 from vstream.run.process import WorkerLost, WorkerProcess, place
 from vstream.run.transport import unwrap, wrap
 from vstream.run.worker import Job
-from vstream.tally import Tally
 
 # Long enough to hide the round trip to a worker, short enough to share a batch between workers.
 _JOB_SECONDS = 0.05

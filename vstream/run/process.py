@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from vstream.arena import Arena, Block
+from vstream.base.arena import Arena, Block
 from vstream.batch.chain import Chain
 from vstream.run.worker import Answer, Job, Place, Raised, serve
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from vstream.arena import ByteArray
+from vstream.base.arena import ByteArray
 from vstream.batch.memory import LARGE_BYTES, Scratch, address, is_plain
 from vstream.decode.tensors import from_bytes, to_bytes
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from vstream.arena import ArenaView
+from vstream.base.arena import ArenaView
 from vstream.batch.chain import Chain, Runner
 from vstream.batch.memory import Memory, Scratch
 from vstream.run.transport import Parcel, unwrap, wrap

@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 from filelock import FileLock
 
-from vstream.arrays import Ints
+from vstream.base.arrays import Ints
 from vstream.storage.extent import Extent
 from vstream.storage.urls import display
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from vstream.arrays import Hashes, Ints
+from vstream.base.arrays import Hashes, Ints
 from vstream.errors import StorageError
 from vstream.format.schema import checksum
 

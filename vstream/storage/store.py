@@ -12,29 +12,21 @@ import numpy as np
 import xxhash
 from filelock import FileLock
 
+from vstream.base.machine import user_cache_folder
+from vstream.base.units import parse_size
 from vstream.errors import StorageError
 from vstream.storage.cache import Cache
 from vstream.storage.clients import CONNECTIONS
 from vstream.storage.extent import Extent
 from vstream.storage.remote import Missing, Remote, RemoteFile
 from vstream.storage.transfer import Refusal, Transfer
-from vstream.storage.urls import display, join, local_path, scheme
-from vstream.units import parse_size
-
-__all__ = ["Missing", "Stat", "Store", "display", "join", "user_cache_folder"]
+from vstream.storage.urls import display, local_path, scheme
 
 _RETRY_DELAYS = (0.05, 0.5)
 _LOCAL_THREADS = 2
 _NETWORK_DISK_THREADS = 8
 _REMOTE_BUFFER = 16 << 20
 _COPY_KEPT_SECONDS = 30 * 24 * 3600
-
-
-def user_cache_folder() -> Path:
-    """Where things that can be made again are kept: `$VSTREAM_CACHE`, else the user's cache."""
-    if chosen := os.environ.get("VSTREAM_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vstream"
 
 
 class Stat(NamedTuple):

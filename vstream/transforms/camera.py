@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from vstream.arrays import Floats
+from vstream.base.arrays import Floats
 from vstream.errors import Skip
 from vstream.transforms.view import Sample
 

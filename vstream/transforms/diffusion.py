@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vstream import checks
+from vstream.base import checks
 from vstream.errors import Skip
 from vstream.transforms.view import Sample
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from vstream import checks
+from vstream.base import checks
 from vstream.transforms.view import Sample, Size, geometry_of, opencv, resize
 
 SizeRule = Callable[[Size], Size]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vstream import checks
+from vstream.base import checks
 from vstream.errors import Skip
 from vstream.transforms.view import Sample, member
 

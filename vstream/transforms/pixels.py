@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vstream import checks
-from vstream.device import to_unit_range
+from vstream.base import checks
+from vstream.device.courier import to_unit_range
 from vstream.transforms.view import Sample, geometry_of, member
 
 _MAIN = ("pixel_values",)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from vstream import checks
+from vstream.base import checks
 from vstream.transforms.view import Sample
 
 _SIDE_MULTIPLE = 32

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from vstream import checks
-from vstream.arrays import Ints, bounds, ranges
+from vstream.base import checks
+from vstream.base.arrays import Ints, bounds, ranges
 from vstream.errors import Skip
 from vstream.transforms.view import Sample, geometry_of, member, place
 

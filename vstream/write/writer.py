@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
+from vstream.base.units import parse_size
 from vstream.errors import StorageError
 from vstream.format.manifest import INDEX_NAME, MANIFEST_NAME, WORK_FOLDER
 from vstream.format.members import (
@@ -21,7 +22,6 @@ from vstream.format.members import (
     extension,
     field_name,
 )
-from vstream.units import parse_size
 from vstream.write.columns import plain, to_json, utf8
 from vstream.write.folder import LocalFolder, write_file
 from vstream.write.publish import draft, foreign_files, publish

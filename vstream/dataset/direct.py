@@ -8,8 +8,9 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from vstream.arena import Arena
-from vstream.device import Courier
+from vstream.base.arena import Arena
+from vstream.dataset.spec import Spec
+from vstream.device.courier import Courier
 from vstream.plan import report
 from vstream.read.feed import Feed
 from vstream.read.fetcher import Fetcher
@@ -17,7 +18,6 @@ from vstream.read.stream import READ_AHEAD_BYTES
 from vstream.run.ledger import Ledger
 from vstream.run.local import Local
 from vstream.run.prefetch import Limits, Prefetcher
-from vstream.spec import Spec
 
 
 class SharedEpoch:

@@ -9,7 +9,7 @@ from enum import IntEnum
 import numpy as np
 import pyarrow as pa
 
-from vstream.arrays import Floats, Hashes, Ints, bounds, ranges
+from vstream.base.arrays import Floats, Hashes, Ints, bounds, ranges
 
 ORDER_VERSION = 1
 

@@ -2,8 +2,8 @@
 
 import struct
 
+from vstream.decode.container import MAX_PIXELS
 from vstream.decode.interface import MediaInfo
-from vstream.decode.probe import MAX_PIXELS
 
 _SEGMENT = struct.Struct(">HH")
 _FRAMES = (0xFFC0, 0xFFC1, 0xFFC2)  # baseline, extended and progressive
@@ -13,7 +13,7 @@ _ORIENTATION, _SHORT = 0x0112, 3
 
 
 def probe_jpeg(data: bytes) -> MediaInfo | None:
-    """What `probe` would say, or None if the file is anything but a whole, upright JPEG."""
+    """What Pillow would tell, or None if the file is anything but a whole, upright JPEG."""
     if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
         return None
     try:

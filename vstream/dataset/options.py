@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 
-from vstream import checks
+from vstream.base import checks
 from vstream.plan.buckets import DEFAULT_RATIOS, Bucket, shapes_of_area
 
 _ORDER = ".filter, .holdout, .subset, .shuffle, .bucket; .decode; .map; .pack; .batch; .on_device"

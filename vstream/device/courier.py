@@ -1,4 +1,4 @@
-"""The last step: onto the device, and from bytes to the numbers that a model takes."""
+"""Moves batches to the device and scales their pixels there."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vstream.arena import ByteArray
+from vstream.base.arena import ByteArray
 from vstream.batch.memory import LARGE_BYTES, address
-from vstream.tree import map_named_tensors, map_tensors
+from vstream.device.tree import map_named_tensors, map_tensors
 
 logger = logging.getLogger("vstream")
 

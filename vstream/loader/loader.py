@@ -11,17 +11,17 @@ from typing import Any, Self
 
 import torch
 
-from vstream import checks
-from vstream.dataset import Dataset
-from vstream.device import Shipment
+from vstream.base import checks
+from vstream.base.units import parse_size
+from vstream.dataset.dataset import Dataset
+from vstream.device.courier import Shipment
+from vstream.loader.session import Session, Settings, default_workers
 from vstream.plan import report, state
 from vstream.plan.plan import Plan
-from vstream.progress import Progress
-from vstream.ranks import check_agreement, loader_name
+from vstream.plan.progress import Progress
 from vstream.read.stream import READ_AHEAD_BYTES
 from vstream.run.ledger import Ledger
-from vstream.session import Session, Settings, default_workers
-from vstream.units import parse_size
+from vstream.run.ranks import check_agreement, loader_name
 
 _PREFETCH_FACTOR = 2
 _PREFETCH_BYTES_PER_WORKER = 256 << 20

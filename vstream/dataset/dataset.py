@@ -10,13 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch.utils.data import IterableDataset
 
-from vstream import checks, options
+from vstream.base import checks
 from vstream.batch.chain import Collate, Map
 from vstream.batch.decoders import DECODERS
 from vstream.batch.sample import ALIGNED, Decoding, Fit
+from vstream.dataset import options
+from vstream.dataset.direct import SharedEpoch, iterate, with_place_fixed
+from vstream.dataset.habits import refuse_habit
+from vstream.dataset.random_access import RandomAccess
+from vstream.dataset.spec import BatchSize, Spec
 from vstream.decode.interface import VideoDecoder
-from vstream.direct import SharedEpoch, iterate, with_place_fixed
-from vstream.habits import refuse_habit
 from vstream.index.catalog import Catalog, Part
 from vstream.index.selectors import Filter, Holdout
 from vstream.index.sources import Source, open_indexes
@@ -25,10 +28,8 @@ from vstream.plan.buckets import Bucket
 from vstream.plan.clips import ClipRule
 from vstream.plan.packing import Packing
 from vstream.plan.plan import TAILS
-from vstream.random_access import RandomAccess
-from vstream.ranks import Place, group_place
 from vstream.run.process import DEFAULT_TIMEOUT
-from vstream.spec import BatchSize, Spec
+from vstream.run.ranks import Place, group_place
 from vstream.storage.store import Store
 
 

@@ -9,18 +9,18 @@ import numpy as np
 import pyarrow.compute as pc
 import torch
 
-from vstream import checks
-from vstream.arena import Arena
-from vstream.arrays import Ints
+from vstream.base import checks
+from vstream.base.arena import Arena
+from vstream.base.arrays import Ints
+from vstream.base.tally import Tally
 from vstream.batch.chain import Failure
-from vstream.direct import SharedEpoch
+from vstream.dataset.direct import SharedEpoch
+from vstream.dataset.spec import Spec
 from vstream.errors import SampleError
 from vstream.plan.plan import Refs
 from vstream.read.feed import read_one
 from vstream.read.fetcher import Fetcher
 from vstream.run.local import Local
-from vstream.spec import Spec
-from vstream.tally import Tally
 
 
 class RandomAccess(torch.utils.data.Dataset[Any]):

@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from vstream.hashing import ORDER_VERSION
+from vstream.base.hashing import ORDER_VERSION
+from vstream.base.machine import user_cache_folder
 from vstream.index.catalog import Catalog
 from vstream.plan.assign import Bucketing
 from vstream.plan.buckets import Bucket
 from vstream.plan.layout import Layout, Queue, build_layout
 from vstream.plan.packing import Packing
-from vstream.storage.store import user_cache_folder
 
 MIN_ROWS = 2_000_000
 _KEPT_SUMMARIES = 8

@@ -1,22 +1,22 @@
 """The workers, threads and memory behind a `WebLoader`."""
 
-import os
 from typing import Any, NamedTuple
 
 import torch
 
-from vstream.arena import Arena
-from vstream.device import Courier, Shipment, pinned
+from vstream.base.arena import Arena
+from vstream.base.machine import usable_cores
+from vstream.base.tally import Tally
+from vstream.dataset.spec import Spec
+from vstream.device.courier import Courier, Shipment, pinned
 from vstream.plan.plan import Plan, Position
-from vstream.ranks import ranks_on_this_node
 from vstream.read.feed import Feed
 from vstream.read.fetcher import Fetcher
 from vstream.run.engine import Engine, Ticket
 from vstream.run.local import Local
 from vstream.run.pool import Pool
 from vstream.run.prefetch import Limits, Prefetcher
-from vstream.spec import Spec
-from vstream.tally import Tally
+from vstream.run.ranks import ranks_on_this_node
 
 _MAX_DEFAULT_WORKERS = 8
 _NVDEC_THREADS = 10
@@ -36,8 +36,7 @@ class Settings(NamedTuple):
 def default_workers(spec: Spec) -> int:
     if spec.chain.on_gpu:
         return _NVDEC_THREADS
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(_MAX_DEFAULT_WORKERS, (cores or 1) // ranks_on_this_node()))
+    return max(1, min(_MAX_DEFAULT_WORKERS, usable_cores() // ranks_on_this_node()))
 
 
 class Session:

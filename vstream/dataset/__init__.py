@@ -1,0 +1,1 @@
+"""`Dataset`: its options, and iteration without a loader."""

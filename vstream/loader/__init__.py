@@ -1,0 +1,1 @@
+"""`WebLoader`, and the resources behind it."""
