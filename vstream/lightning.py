@@ -86,7 +86,7 @@ class DataModule(LightningDataModule):
         state, limit = loader.state_dict(), self.trainer.limit_train_batches
         length = min(len(loader), limit if isinstance(limit, int) else int(limit * len(loader)))
         if self.trainer.current_epoch == state["epoch"] + 1 and 0 < state["step"] < length:
-            epochs = self.trainer.fit_loop.epoch_progress
+            epochs: Any = self.trainer.fit_loop.epoch_progress
             for counts in (epochs.current, epochs.total):
                 counts.processed -= 1
                 counts.completed -= 1

@@ -41,7 +41,7 @@ def test_a_killed_job_resumes_on_more_ranks(media, tmp_path):
     assert sorted(seen) == [f"{n:09d}" for n in range(42)]
 
 
-def test_a_shared_place_gives_equal_tensors_and_a_seed_per_rank_is_refused(media, tmp_path):
+def test_a_shared_place_gives_equal_tensors_and_disagreement_is_refused(media, tmp_path):
     result = torchrun(4, media, tmp_path, "sequence-parallel")
     assert result.returncode == 0, result.stderr
     digests, refusals = zip(
@@ -49,4 +49,5 @@ def test_a_shared_place_gives_equal_tensors_and_a_seed_per_rank_is_refused(media
     )
     assert digests[0] == digests[1] != digests[2] == digests[3]
     assert len(digests[0]) == len(digests[2]) == 8
-    assert sum("the shuffle seed is" in (refusal or "") for refusal in refusals) == 3
+    assert "".join(refusals).count("the shuffle seed is") == 6
+    assert "".join(refusals).count("Another rank has loaded a state") == 3

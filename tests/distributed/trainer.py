@@ -69,13 +69,27 @@ def sequence_parallel(shards, folder):
         )
         for batch in vstream.WebLoader(dataset, num_workers=rank % 2)
     ]
-    try:
-        next(iter(vstream.WebLoader(build(shards, seed=rank), num_workers=0)))
-        refusal = None
-    except vstream.StateError as error:
-        refusal = str(error)
-    (folder / f"{rank}.json").write_text(json.dumps([digests, refusal]))
+    half_loaded = vstream.WebLoader(vstream.Dataset(shards))
+    if rank == 0:
+        half_loaded.load_state_dict(half_loaded.state_dict())
+    batches = iter(half_loaded)
+    next(batches)
+    dist.barrier()  # as a training step would
+    mistakes = [
+        lambda: next(iter(vstream.WebLoader(build(shards, seed=rank), num_workers=0))),
+        lambda: build(shards, seed=rank).set_epoch(0),
+        lambda: next(batches),
+    ]
+    (folder / f"{rank}.json").write_text(json.dumps([digests, " ".join(map(refusal, mistakes))]))
     dist.barrier()
+
+
+def refusal(mistake):
+    try:
+        mistake()
+    except vstream.StateError as error:
+        return str(error)
+    return ""
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+import collections
+import dataclasses
 import io
 import operator
 import pickle
@@ -51,11 +53,12 @@ def test_an_epoch_shows_each_sample_once_with_the_right_pixels(dataset):
         lambda d: WebLoader(d, num_workers=1, prefetch_bytes=1, read_ahead=1),
         lambda d: WebLoader(d, num_workers=3, persistent_workers=False),
         lambda d: WebLoader(d, num_workers=1, multiprocessing_context="spawn"),
+        lambda d: pickle.loads(pickle.dumps(WebLoader(d, num_workers=1))),
         lambda d: DataLoader(d, batch_size=None, num_workers=2),
         lambda d: webdataset.WebLoader(d, batch_size=None, num_workers=2),
         lambda d: pickle.loads(pickle.dumps(d)),
     ],
-    ids=["starved", "fork", "spawn", "DataLoader", "webdataset", "pickled"],
+    ids=["starved", "fork", "spawn", "copied", "DataLoader", "webdataset", "pickled"],
 )
 def test_batches_do_not_depend_on_who_makes_them(dataset, make):
     dataset = dataset.map(draws).batch(4).map(draws).split(rank=1, world_size=2)
@@ -253,3 +256,50 @@ def test_stats_add_up(dataset, media):
 def test_mistakes_are_refused_with_the_fix(media, call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(vstream.Dataset(media))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_two_keys_never_share_memory(dataset, workers):
+    dataset = dataset.map(lambda sample: sample | {"clean": sample["pixel_values"]}).batch(2)
+    for batch in WebLoader(dataset, num_workers=workers):
+        batch["pixel_values"].zero_()
+        assert batch["clean"].any()
+
+
+def test_a_tensor_that_a_map_keeps_is_never_overwritten(dataset):
+    kept = []
+
+    def remember(sample):
+        kept.append(sample["pixel_values"])
+        return {"first": int(kept[0].sum())}
+
+    loader = WebLoader(dataset.map(remember), num_workers=1, prefetch_factor=1)
+    assert len({sample["first"] for sample in loader}) == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    pixel_values: torch.Tensor
+    mask: torch.Tensor
+
+
+@pytest.mark.parametrize("kind", [Pair, collections.namedtuple("Pair", "pixel_values mask")])
+def test_records_are_stacked_and_scaled_by_field(with_members, kind):
+    dataset = with_members.subset([0]).decode()
+    pairs = dataset.map(lambda sample: kind(sample["pixel_values"], sample["mask"])).batch(2)
+    [batch] = WebLoader(pairs, num_workers=0, dtype=torch.half)
+    assert (batch.pixel_values.dtype, batch.mask.dtype, len(batch.mask)) == (
+        torch.half,
+        torch.uint8,
+        2,
+    )
+    unnamed = dataset.map(operator.itemgetter("pixel_values", "mask"))
+    with pytest.raises(ValueError, match="cannot tell them apart"):
+        list(WebLoader(unnamed, num_workers=0, dtype=torch.half))
+
+
+def test_what_a_map_prints_is_not_lost(media, tmp_path, monkeypatch):
+    with (tmp_path / "log").open("w") as log:
+        monkeypatch.setattr("sys.stdout", log)
+        list(WebLoader(vstream.Dataset(media).map(lambda s: print("seen") or s), num_workers=1))
+    assert (tmp_path / "log").read_text().count("seen") == 42

@@ -1,5 +1,7 @@
 import json
+import multiprocessing
 import shutil
+import sys
 from itertools import islice
 
 import pytest
@@ -136,3 +138,35 @@ def test_the_place_comes_from_the_launcher(make, monkeypatch):
     monkeypatch.setenv("RANK", "2")
     monkeypatch.setenv("WORLD_SIZE", "3")
     assert keys(loader) == expected
+
+
+def test_use_before_the_ranks_exist_leaves_no_trace(make, monkeypatch):
+    expected = keys(make(rank=1, world_size=2))
+    loader = make()
+    next(iter(loader))
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert keys(loader) == expected
+
+
+def test_a_finished_epoch_does_not_reopen_for_smaller_batches(make):
+    first, second = make(8, tail="drop"), make(2, tail="drop")
+    second.load_state_dict(after(first, len(first)))
+    assert len(list(second)) == 21
+
+
+def test_the_loader_follows_the_datasets_set_epoch(make, epochs):
+    loader = make()
+    loader.dataset.set_epoch(1)
+    assert [keys(loader), keys(loader)] == epochs[1:]
+
+
+def test_a_used_loader_works_in_a_fork(dataset):
+    with WebLoader(dataset.batch(6), num_workers=1) as loader:
+        next(iter(loader))
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: sys.exit(len(keys(loader)))
+        )
+        child.start()
+        child.join(60)
+        assert child.exitcode == len(keys(loader)) == 42

@@ -86,6 +86,11 @@ def test_corrupt_media_is_replaced_alike_by_any_workers(corrupt, caplog):
     assert f"sample '{BAD}' of {corrupt._spec.catalog.parts[0].index.shard_url(0)}" in caplog.text
 
 
+def test_padding_does_not_multiply_a_failure(corrupt):
+    loader = WebLoader(corrupt.subset([2, 3]).decode(max_failures=1).batch(8), num_workers=0)
+    assert (replaced(loader), loader.stats()["failures"]) == (4, 1)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

@@ -1,6 +1,7 @@
 """Programs rely on every line of public_api.txt: add to it, and never take away."""
 
 import inspect
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def python_names():
             continue
         yield from signature(name, value.__init__ if inspect.isclass(value) else value)
         for member, attribute in vars(value).items() if inspect.isclass(value) else ():
-            if not member.startswith("_") and isinstance(attribute, property):
+            if not member.startswith("_") and isinstance(attribute, property | cached_property):
                 yield f"{name}.{member}"
             elif not member.startswith("_") and inspect.isroutine(attribute):
                 yield from signature(f"{name}.{member}", getattr(value, member))

@@ -9,6 +9,9 @@ class Tally:
         self._lock = threading.Lock()
         self._totals: defaultdict[str, float] = defaultdict(int)
 
+    def __reduce__(self) -> tuple[type["Tally"], tuple[()], dict[str, object]]:
+        return Tally, (), {"_totals": self.totals()}
+
     def add(self, **amounts: float) -> None:
         with self._lock:
             for name, amount in amounts.items():

@@ -1,5 +1,7 @@
 """The default ways to join samples."""
 
+import copy
+import dataclasses
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -35,8 +37,14 @@ def collate(values: Sequence[Any], memory: Memory) -> Any:
     if isinstance(first, Mapping):
         columns = _columns(values)
         return {k: v if k == _UNMERGED else collate(v, memory) for k, v in columns.items()}
-    if type(first) is tuple and len({len(value) for value in values}) == 1:
-        return tuple(collate(column, memory) for column in zip(*values, strict=True))
+    if isinstance(first, tuple) and len({len(value) for value in values}) == 1:
+        fields = [collate(column, memory) for column in zip(*values, strict=True)]
+        return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
+    if dataclasses.is_dataclass(first) and not isinstance(first, type):
+        joined = copy.copy(first)
+        for name in (field.name for field in dataclasses.fields(first)):
+            object.__setattr__(joined, name, collate([getattr(v, name) for v in values], memory))
+        return joined
     return list(values)
 
 

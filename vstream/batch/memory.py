@@ -76,7 +76,8 @@ class Memory:
                 tensor.data_ptr() == start + n * size and tensor.is_contiguous()
                 for n, tensor in enumerate(tensors)
             ):
-                return from_bytes(self._slots[: count * size], first.dtype, shape)
+                batch, self._slots = self._slots[: count * size], None  # a second key gets a copy
+                return from_bytes(batch, first.dtype, shape)
         stacked = from_bytes(self.empty(math.prod(shape) * first.itemsize), first.dtype, shape)
         # NumPy copies on this thread alone; torch would wake a team of threads for each caller.
         same_width = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(

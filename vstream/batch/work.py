@@ -42,6 +42,11 @@ class Work:
     def done(self) -> list[Done]:
         return [self._done[number] for number in range(self.step.samples)]
 
+    def forget_samples(self) -> None:
+        """Once they are joined, so that a waiting batch holds only its own memory."""
+        self._done.clear()
+        self.slots = None
+
     def settle(
         self, start: int, records: Sequence[Record], outcomes: Sequence[Outcome], run: Run
     ) -> None:

@@ -1,6 +1,7 @@
 """`Dataset`: what to read and what to make of it, built one call at a time."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,7 +30,7 @@ from vstream.plan.clips import ClipRule
 from vstream.plan.packing import Packing
 from vstream.plan.plan import TAILS
 from vstream.run.process import DEFAULT_TIMEOUT
-from vstream.run.ranks import Place, group_place
+from vstream.run.ranks import Agreement, Place, group_place
 from vstream.storage.store import Store
 
 
@@ -295,7 +296,12 @@ class Dataset(IterableDataset[Any]):
         return RandomAccess(self._spec)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch for iteration without `WebLoader`. Persistent workers see it too."""
+        """Choose the epoch, for iteration without `WebLoader`. Persistent workers see it too."""
+        place = self._spec.current_place()
+        if place.world_size > 1 and not self._epoch.was_set:  # the workers cannot ask other ranks
+            Agreement(sys._getframe(1), place).check_data(
+                place, self._spec.plan(), self._spec.catalog
+            )
         self._epoch.set(checks.whole("epoch", epoch, minimum=0))
 
     def __iter__(self) -> Iterator[Any]:

@@ -24,13 +24,13 @@ class SharedEpoch:
     """A number that worker processes share with their parent; any other copy gets its own."""
 
     def __init__(self, epoch: int = 0) -> None:
-        self._value = RawValue("q", epoch)
+        self._value, self.was_set = RawValue("q", epoch), False
 
     def get(self) -> int:
         return int(self._value.value)
 
     def set(self, epoch: int) -> None:
-        self._value.value = epoch
+        self._value.value, self.was_set = epoch, True
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if get_spawning_popen():

@@ -110,7 +110,15 @@ class Courier:
     def _finish(self, batch: Any) -> Any:
         for step in self._steps:
             batch = step(batch)
-        return map_named_tensors(batch, self._convert) if self._dtype else batch
+        if not self._dtype:
+            return batch
+        unnamed = batch if type(batch) in (tuple, list) else ()
+        if sum(isinstance(item, torch.Tensor) and is_pixels("", item) for item in unnamed) > 1:
+            raise ValueError(
+                "dtype scales pixels and not masks, and cannot tell them apart in a tuple. Keep "
+                "the batch a dict, and make the tuple in WebLoader(transform=...)."
+            )
+        return map_named_tensors(batch, self._convert)
 
     def _convert(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         assert self._dtype is not None

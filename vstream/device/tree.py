@@ -1,5 +1,7 @@
 """Reaches the tensors inside a batch, whatever a user's functions have made of it."""
 
+import copy
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,18 +11,25 @@ import torch
 def map_named_tensors(
     value: Any, function: Callable[[torch.Tensor, str], torch.Tensor], name: str = ""
 ) -> Any:
-    """`function` also gets the nearest dict key above each tensor."""
+    """`function` also gets the nearest dict key or field name above each tensor."""
     if isinstance(value, torch.Tensor):
         return function(value, name)
     if isinstance(value, Mapping):
         items = {key: map_named_tensors(item, function, str(key)) for key, item in value.items()}
         unchanged = type(value) is not dict and all(items[key] is value[key] for key in items)
         return value if unchanged else items
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        changed = copy.copy(value)
+        for field in dataclasses.fields(value):
+            item = map_named_tensors(getattr(value, field.name), function, field.name)
+            object.__setattr__(changed, field.name, item)
+        return changed
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*map_named_tensors(value._asdict(), function).values())  # type: ignore[attr-defined]
     if isinstance(value, list | tuple):
         if set(map(type, value)) <= {str, bytes}:
             return value
-        mapped = [map_named_tensors(item, function, name) for item in value]
-        return type(value)(*mapped) if hasattr(value, "_fields") else type(value)(mapped)
+        return type(value)([map_named_tensors(item, function, name) for item in value])
     return value
 
 

@@ -6,7 +6,6 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Generator, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -21,7 +20,7 @@ from vstream.plan.plan import Plan
 from vstream.plan.progress import Progress
 from vstream.read.stream import READ_AHEAD_BYTES
 from vstream.run.ledger import Ledger
-from vstream.run.ranks import check_agreement, loader_name
+from vstream.run.ranks import Agreement, Place
 
 _PREFETCH_FACTOR = 2
 _PREFETCH_BYTES_PER_WORKER = 256 << 20
@@ -99,13 +98,10 @@ class WebLoader:
         self._session: Session | None = None
         self._loop: object | None = None  # stands for the one loop that may go on
         self._announced = False
-        caller = sys._getframe(1)
-        alone = spec.place is not None and spec.place.world_size == 1
-        self._name = (
-            ""
-            if alone
-            else loader_name(f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}")
-        )
+        self._place: Place | None = None
+        self._load_checked = False
+        self._dataset_epoch = 0
+        self._agreement = Agreement(sys._getframe(1), spec.place)
 
     @property
     def sampler(self) -> Self:
@@ -114,13 +110,23 @@ class WebLoader:
 
     @property
     def _progress(self) -> Progress:
-        self._known_progress = self._known_progress or Progress(self._spec.plan().start(0))
+        place, plan = self._spec.current_place(), self._spec.plan()
+        if self._known_progress is None:
+            self._known_progress = Progress(plan.start(0))
+        elif place != self._place:  # it was used before the process group existed
+            self._known_progress.change_place(plan)
+            self._announced = False
+        self._place = place
         return self._known_progress
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the options and the position, and starts its own workers."""
+        return {**self.__dict__, "_session": None, "_loop": None, "_close_session": None}
 
     def __len__(self) -> int:
         """Batches handed out in this epoch, plus batches left."""
         plan = self._spec.plan()
-        position = self._known_progress.current if self._known_progress else plan.start(0)
+        position = self._progress.current
         return plan.own_steps_done(position) + plan.own_steps_left(position)
 
     def set_epoch(self, epoch: int) -> None:
@@ -162,8 +168,7 @@ class WebLoader:
     def __iter__(self) -> Generator[Any]:
         began, plan = time.perf_counter(), self._spec.plan()
         self._end_loop()
-        self._check(plan)
-        progress, ledger, session = self._progress, self._ledger, self._open_session()
+        progress, ledger, session = self._prepare(plan), self._ledger, self._open_session()
         position = progress.begin_loop(plan)
         ledger.begin_loop()
         if not (left := plan.own_steps_left(position)):
@@ -191,6 +196,8 @@ class WebLoader:
                 began, batch = time.perf_counter(), None
                 if not left:
                     return
+                if position.step == 1 and not progress.was_loaded:  # so this is no peek
+                    self._agreement.check_none_loaded(self._spec.current_place())
                 if self._loop is not loop:
                     raise RuntimeError(
                         "This loop is over: another loop, set_epoch, load_state_dict or close has "
@@ -206,33 +213,35 @@ class WebLoader:
             if self._loop is loop:
                 self._end_loop()
 
-    def _check(self, plan: Plan) -> None:
-        if self._announced:
-            return
-        report.refuse_if_empty(plan)
-        facts = state.identity(plan, self._spec.catalog)
-        facts |= {"batch_sizes": list(plan.batch_sizes), "tail": plan.tail, "lanes": plan.lanes}
-        check_agreement(self._name, self._spec.current_place(), facts)
-        report.announce(plan)
-        self._announced = True
+    def _prepare(self, plan: Plan) -> Progress:
+        if (epoch := self.dataset._epoch.get()) != self._dataset_epoch:
+            self._dataset_epoch = epoch  # a trainer called the dataset's `set_epoch`
+            self.set_epoch(epoch)
+        progress, place = self._progress, self._spec.current_place()
+        if not self._announced:
+            report.refuse_if_empty(plan)
+            self._agreement.check_data(place, plan, self._spec.catalog)
+            report.announce(plan)
+            self._announced = True
+        if progress.was_loaded and not self._load_checked:
+            self._agreement.check_loaded(place, progress.current)
+            self._load_checked = True
+        return progress
 
     def _open_session(self) -> Session:
         if self._session is None:
             self._session = Session(self._spec, self._settings, self._ledger.tally)
-            self._close_session = weakref.finalize(self, _close_in, os.getpid(), self._session)
+            self._close_session = weakref.finalize(self, self._session.close)
         return self._session
 
     def _end_loop(self) -> None:
+        if self._session and self._session.process != os.getpid():
+            self._session = None  # a fork has the parent's workers in name only
         loop, self._loop = self._loop, None
         if loop and self._session:
             self._session.end_loop()
             if not self._persistent:
                 self.close()
-
-
-def _close_in(owner: int, session: Session) -> None:
-    if os.getpid() == owner:  # not in a fork that inherited the loader
-        session.close()
 
 
 def _context(choice: Any) -> Any:

@@ -1,5 +1,6 @@
 """The workers, threads and memory behind a `WebLoader`."""
 
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -41,7 +42,7 @@ def default_workers(spec: Spec) -> int:
 
 class Session:
     def __init__(self, spec: Spec, settings: Settings, tally: Tally) -> None:
-        self._spec, self._settings = spec, settings
+        self._spec, self._settings, self.process = spec, settings, os.getpid()
         self.courier = courier = Courier(settings.device, settings.dtype, spec.device_steps)
         self._steps: Prefetcher | None = None
         chain, workers = spec.chain, 0 if spec.chain.only_copies else settings.workers
@@ -76,6 +77,8 @@ class Session:
         self._steps = None
 
     def close(self) -> None:
+        if os.getpid() != self.process:  # a fork that inherited the loader
+            return
         self.end_loop()
         self._engine.close()
         self.courier.close()

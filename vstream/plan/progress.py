@@ -13,10 +13,17 @@ class Progress:
         self._restored = False  # `_origin` came from a state, and no loop has finished since
         self._pinned = False  # the user has named its epoch, so a loop must not move on from it
         self._handed_out = 0
+        self.was_loaded = False
 
     def restore(self, position: Position) -> None:
         self._move(position)
         self._restored = True
+        self.was_loaded = True
+
+    def change_place(self, plan: Plan) -> None:
+        """Take the lanes of the new world size, unless a state has fixed them."""
+        if not self.was_loaded:
+            self._move(plan.start(self._origin.epoch + bool(self._origin.step)))
 
     def set_epoch(self, plan: Plan, epoch: int) -> None:
         if self._restored and epoch == self._origin.epoch:
@@ -49,6 +56,8 @@ class Progress:
         for queue in range(len(plan.counts)):  # short last batches that are other ranks' only
             while plan.batches_left(self.current, queue):
                 plan.advance(self.current, queue)
+        # What was dropped stays dropped, even if a resume has smaller batches.
+        self.current.cursors = list(map(max, self.current.cursors, plan.counts))
         self._move(self.current)
 
     def _move(self, position: Position) -> None:

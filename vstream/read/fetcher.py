@@ -23,6 +23,7 @@ class Fetcher:
     def __init__(self, arena: Arena, tally: Tally, threads: int) -> None:
         self.tally, self._arena, self._threads = tally, arena, threads
         self._order, self._closed = itertools.count(), False
+        self._closing = threading.RLock()  # no work may be queued after the threads have gone
         self._waiting: queue.PriorityQueue[tuple[float, int, Any, Any]] = queue.PriorityQueue()
         for _ in range(threads):
             threading.Thread(target=self._serve, name="vstream-read", daemon=True).start()
@@ -30,10 +31,11 @@ class Fetcher:
     def submit(self, due: float, work: Callable[[], T]) -> "Future[T]":
         """`due` is when the result is needed, as a fraction of the epoch."""
         future: Future[T] = Future()
-        if self._threads and not self._closed:
-            self._waiting.put((due, next(self._order), future, work))
-        else:
-            self._run(future, work)
+        with self._closing:
+            if self._threads and not self._closed:
+                self._waiting.put((due, next(self._order), future, work))
+                return future
+        self._run(future, work)
         return future
 
     def read(self, store: Store, extent: Extent) -> Block:
@@ -44,7 +46,8 @@ class Fetcher:
 
     def close(self) -> None:
         """Cancel what has not begun. A read under way is left to end by itself."""
-        self._closed = True
+        with self._closing:
+            self._closed = True
         for _ in range(self._threads):
             self._waiting.put((float("inf"), next(self._order), None, None))
 

@@ -1,7 +1,7 @@
 """The account of what was handed out, which also decides when failures are too many."""
 
 import logging
-from collections import defaultdict, deque
+from collections import deque
 from typing import Any
 
 from vstream.base.tally import Tally
@@ -21,17 +21,18 @@ class Ledger:
         self.tally = Tally()
         self.trainer_wait = 0.0
         self._max_failures = decoding.max_failures if decoding else 0
-        self._buckets: defaultdict[Bucket, list[int]] = defaultdict(lambda: [0] * len(_COUNTS))
+        self._buckets: dict[Bucket, list[int]] = {}
         self._incidents: deque[Incident] = deque(maxlen=_KEPT_INCIDENTS)
         self._bytes_used = self._failures = self._skips = 0
         self.begin_loop()
 
     def begin_loop(self) -> None:
-        self._loop_samples = self._loop_failures = 0
+        self._loop_samples = 0
+        self._loop_failures: set[tuple[str, str]] = set()  # padding may repeat a bad sample
 
     def enter(self, bucket: Bucket, work: Work) -> None:
         """Count a batch. In step order, so that timing cannot decide which batch raises."""
-        step, counts = work.step, self._buckets[bucket]
+        step, counts = work.step, self._buckets.setdefault(bucket, [0] * len(_COUNTS))
         counts[0] += 1
         counts[1] += step.samples - step.padding
         counts[2] += step.padding
@@ -49,15 +50,17 @@ class Ledger:
             self._skips += 1
             logger.info("Replaced %s", described)
             return
+        if (incident.shard, incident.key) in self._loop_failures:
+            return
         logger.warning("vstream replaced %s", described)
         self._failures += 1
-        self._loop_failures += 1
+        self._loop_failures.add((incident.shard, incident.key))
         limit = self._max_failures
-        if isinstance(limit, float):
+        if limit and isinstance(limit, float):
             limit = max(_FREE_FAILURES, limit * self._loop_samples)
-        if self._loop_failures > limit:
+        if (failed := len(self._loop_failures)) > limit:
             raise SampleError(
-                f"{self._loop_failures} samples have failed in the {self._loop_samples} of this "
+                f"{failed} samples have failed in the {self._loop_samples} of this "
                 f"loop, above max_failures={self._max_failures}. The last was {described}. Fix or "
                 ".filter the data, or raise .decode(max_failures=...)."
             )

@@ -17,12 +17,12 @@ from vstream.plan.buckets import Bucket
 from vstream.read.feed import Step
 from vstream.read.record import Record
 from vstream.run.engine import Engine, Ticket
-from vstream.run.process import WorkerLost, WorkerProcess, place
+from vstream.run.process import WorkerLost, WorkerProcess
 from vstream.run.transport import unwrap, wrap
-from vstream.run.worker import Job
 
 # Long enough to hide the round trip to a worker, short enough to share a batch between workers.
 _JOB_SECONDS = 0.05
+_FLOAT_BYTES = 4
 
 
 class _Assembly:
@@ -83,7 +83,10 @@ class Pool(Engine):
         for n in range(jobs):
             span = n * step.samples // jobs, (n + 1) * step.samples // jobs
             self._jobs.put(partial(self._fill, assembly, *span))
-        extra = self._scratch["samples", step.queue] + self._scratch["join", step.queue]
+        # What the samples hold beside their slots is there twice while they are stacked.
+        extra = 2 * self._scratch["samples", step.queue] + self._scratch["join", step.queue]
+        if self.chain.has_user_code and step.queue not in self._seconds:
+            extra = 2 * _FLOAT_BYTES * work.slot_size  # until it is known, expect float pixels
         size = step.size + (work.slot_size + extra) * step.samples
         return Ticket(work, size, [assembly.batch], assembly.batch.result)
 
@@ -127,7 +130,9 @@ class Pool(Engine):
             try:
                 if assembly.errors:
                     raise assembly.errors[min(assembly.errors)]
-                assembly.batch.set_result(self._on_batch(self._join(seat, assembly)))
+                batch = self._on_batch(self._join(seat, assembly))
+                assembly.work.forget_samples()
+                assembly.batch.set_result(batch)
             except Exception as error:
                 assembly.batch.set_exception(error)
 
@@ -200,10 +205,9 @@ class Pool(Engine):
         slots = (work.slots or scratch).part(first * work.slot_size, count * work.slot_size)
         blocks = [scratch, slots, *blocks]
         shared = [block.array for block in blocks]
-        job = Job(method, wrap(arguments, shared), list(map(place, blocks)), work.slot_size)
         worker = self._worker(seat)
         try:
-            answer = worker.call(job)
+            answer = worker.call(method, wrap(arguments, shared), blocks, work.slot_size)
         except WorkerLost:
             self._workers[seat] = None
             self.tally.add(worker_restarts=1)

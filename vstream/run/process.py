@@ -1,6 +1,5 @@
 """The trainer's hold on one worker process: start it, watch it, end it."""
 
-import os
 import pickle
 import signal
 import threading
@@ -13,6 +12,7 @@ import numpy as np
 
 from vstream.base.arena import Arena, Block
 from vstream.batch.chain import Chain
+from vstream.run.transport import Parcel
 from vstream.run.worker import Answer, Job, Place, Raised, serve
 
 DEFAULT_TIMEOUT = 120.0
@@ -30,7 +30,7 @@ class WorkerLost(Exception):
         self.stage = "user" if in_user_code else "decode" if began else "start"
 
 
-def place(block: Block) -> Place:
+def _place(block: Block) -> Place:
     return block.file, block.offset, len(block.array)
 
 
@@ -43,10 +43,11 @@ class WorkerProcess:
         self._stage = status.array.view(np.float64)
         self._stage[:] = 0
         self._sent, self._lock = 0.0, threading.RLock()
+        self._held: dict[Place, Block] = {}
         files = [arena.file for arena in arenas]
         with _starting:
             self._connection, theirs = context.Pipe()
-            arguments = theirs, chain, files, place(status), os.getpid()
+            arguments = theirs, chain, files, _place(status)
             self._process = context.Process(
                 target=serve, args=arguments, name="vstream-worker", daemon=True
             )
@@ -55,8 +56,11 @@ class WorkerProcess:
         for file in files:
             send_handle(self._connection, file, self._process.pid)
 
-    def call(self, job: Job) -> Answer:
+    def call(
+        self, method: str, arguments: Parcel, blocks: Sequence[Block], slot_size: int
+    ) -> Answer:
         """Raise what the job raised, or `WorkerLost` after ending a worker that died or hung."""
+        job = Job(method, arguments, list(map(_place, blocks)), slot_size)
         self._sent = time.monotonic()
         if self._stage[0]:
             self._stage[:] = self._sent, False
@@ -71,6 +75,8 @@ class WorkerProcess:
             error = pickle.loads(answer.pickled) if answer.pickled else RuntimeError(answer.trace)
             error.add_note(f"In a vstream worker:\n{answer.trace}")
             raise error
+        known = dict(zip(job.shared, blocks, strict=True)) | self._held
+        self._held = {where: known[where] for where in answer.held if where in known}
         return answer
 
     def kill(self) -> None:

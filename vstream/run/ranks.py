@@ -3,12 +3,17 @@
 import json
 import os
 from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from vstream.errors import StateError
-from vstream.plan.state import differences
+from vstream.index.catalog import Catalog
+from vstream.plan import state
+from vstream.plan.plan import Plan, Position
 
 # SLURM_NTASKS is not here: it is also set for a lone process in an sbatch script.
 _LAUNCHERS = (
@@ -18,7 +23,8 @@ _LAUNCHERS = (
     ("PMI_RANK", "PMI_SIZE"),
 )
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
-_loaders_made: Counter[str] = Counter()
+_SAME_STATE = "Every rank must load the same state, before its first loop."
+_made_at: Counter[str] = Counter()
 
 
 class Place(NamedTuple):
@@ -58,22 +64,50 @@ def ranks_on_this_node() -> int:
     return next((int(size) for size in sizes if size.isdigit() and int(size)), 1)
 
 
-def loader_name(call_site: str) -> str:
-    """A name that the same loader has on every rank, even if some ranks make other loaders too."""
-    _loaders_made[call_site] += 1
-    return f"{call_site}#{_loaders_made[call_site]}"
+class Agreement:
+    """Compares facts between ranks through torch's store. Nobody waits for anybody.
 
+    The same loader is known on every rank by the line that made it, so that some ranks may make
+    other loaders too.
+    """
 
-def check_agreement(name: str, place: Place, facts: dict[str, Any]) -> None:
-    """Compare `facts` with those of the first rank to get here. Nobody waits for anybody."""
-    if place.world_size == 1 or not _initialized():
-        return
-    store = dist.distributed_c10d._get_default_store()
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    key = f"vstream/{attempt}/{name}/{place.world_size}/{place.group}"
-    first = json.loads(store.compare_set(key, "", json.dumps([dist.get_rank(), facts])))
-    if changed := differences(facts, first[1], f"on rank {first[0]}"):
-        raise StateError(
-            f"Rank {dist.get_rank()} disagrees with another rank: {changed}. All ranks need the "
-            "same data, options and seed (not seed + rank): vstream gives each its own samples."
+    def __init__(self, caller: FrameType, place: Place | None) -> None:
+        site = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
+        if place is None or place.world_size > 1:
+            _made_at[site] += 1
+        self._name = f"{site}#{_made_at[site]}"
+
+    def check_data(self, place: Place, plan: Plan, catalog: Catalog) -> None:
+        facts = state.identity(plan, catalog)
+        facts |= {"batch_sizes": list(plan.batch_sizes), "tail": plan.tail, "lanes": plan.lanes}
+        remedy = (
+            "All ranks need the same data, options and seed (not seed + rank): vstream gives each "
+            "its own samples."
         )
+        self._compare(place, "data", facts, remedy)
+
+    def check_loaded(self, place: Place, position: Position) -> None:
+        self._compare(place, "loaded", asdict(position), _SAME_STATE)
+
+    def check_none_loaded(self, place: Place) -> None:
+        if (store := _store(place)) is not None and store.check([self._key(place, "loaded")]):
+            raise StateError(
+                f"Another rank has loaded a state; rank {dist.get_rank()} has not. {_SAME_STATE}"
+            )
+
+    def _compare(self, place: Place, topic: str, facts: dict[str, Any], remedy: str) -> None:
+        if (store := _store(place)) is None:
+            return
+        mine = json.dumps([dist.get_rank(), facts])
+        first, theirs = json.loads(store.compare_set(self._key(place, topic), "", mine))
+        if changed := state.differences(facts, theirs, f"on rank {first}"):
+            raise StateError(f"Rank {dist.get_rank()} disagrees with another: {changed}. {remedy}")
+
+    def _key(self, place: Place, topic: str) -> str:
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return f"vstream/{attempt}/{self._name}/{place.world_size}/{place.group}/{topic}"
+
+
+def _store(place: Place) -> Any:
+    shared = place.world_size > 1 and _initialized()
+    return dist.distributed_c10d._get_default_store() if shared else None

@@ -8,6 +8,9 @@ import signal
 import sys
 import time
 import traceback
+import weakref
+from contextlib import suppress
+from multiprocessing import parent_process
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any, NamedTuple
@@ -15,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from vstream.base.arena import ArenaView
+from vstream.base.arena import ArenaView, ByteArray
 from vstream.batch.chain import Chain, Runner
 from vstream.batch.memory import Memory, Scratch
 from vstream.run.transport import Parcel, unwrap, wrap
@@ -37,6 +40,7 @@ class Answer(NamedTuple):
     seconds: dict[str, float]
     scratch_wanted: int
     main_size: int
+    held: list[Place]  # what user code still has a view of, and so must not be reused
 
 
 class Raised(NamedTuple):
@@ -44,18 +48,16 @@ class Raised(NamedTuple):
     trace: str
 
 
-def serve(
-    connection: Connection, chain: Chain, arenas: list[int], status: Place, parent: int
-) -> None:
+def serve(connection: Connection, chain: Chain, arenas: list[int], status: Place) -> None:
     """`status` is two floats: when the present stage began, and whether it is user code."""
-    _settle_in(parent)
+    _settle_in()
     views = {arena: ArenaView(recv_handle(connection)) for arena in arenas}
     stage = views[status[0]].array(*status[1:]).view(np.float64)
 
     def on_stage(is_user_code: bool) -> None:
         stage[:] = time.monotonic(), is_user_code
 
-    runner = None
+    runner, lent = None, list[tuple[Place, weakref.ref[Any]]]()
     while True:
         try:
             job = connection.recv()
@@ -64,19 +66,27 @@ def serve(
         answer: Answer | Raised
         try:
             runner = runner or Runner(chain, on_stage=on_stage)
-            answer = _run(runner, job, views)
+            shared = [views[arena].array(offset, size) for arena, offset, size in job.shared]
+            lent += zip(job.shared, map(weakref.ref, shared), strict=True)
+            answer = _run(runner, job, shared)
+            del shared
+            lent = [(place, array) for place, array in lent if array() is not None]
+            answer.held.extend(place for place, _ in lent)
         except Exception as error:
             answer = Raised(_portable(error), traceback.format_exc())
+        for stream in (sys.stdout, sys.stderr):  # a worker is killed, and never flushes by itself
+            with suppress(AttributeError, OSError, ValueError):
+                stream.flush()
         connection.send(answer)
         del job, answer
 
 
-def _run(runner: Runner, job: Job, views: dict[int, ArenaView]) -> Answer:
-    shared = [views[arena].array(offset, size) for arena, offset, size in job.shared]
+def _run(runner: Runner, job: Job, shared: list[ByteArray]) -> Answer:
     scratch = Scratch(shared[0])
     memory = Memory(scratch.allocate, shared[1], job.slot_size)
     result = getattr(runner, job.method)(*unwrap(job.arguments, shared), memory)
-    return Answer(wrap(result, shared, scratch), runner.seconds(), scratch.wanted, memory.main_size)
+    parcel = wrap(result, shared, scratch)
+    return Answer(parcel, runner.seconds(), scratch.wanted, memory.main_size, held=[])
 
 
 def _portable(error: Exception) -> bytes | None:
@@ -87,7 +97,7 @@ def _portable(error: Exception) -> bytes | None:
     return pickled
 
 
-def _settle_in(parent: int) -> None:
+def _settle_in() -> None:
     # What a fork inherits (CUDA tensors, open clients) must not be finalised here.
     gc.freeze()
     signal.set_wakeup_fd(-1)
@@ -96,7 +106,7 @@ def _settle_in(parent: int) -> None:
     if sys.platform == "linux":  # so that even a worker stuck in native code ends with its parent
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
         _keep_freed_memory()
-    if os.getppid() != parent:
+    if (parent := parent_process()) and not parent.is_alive():
         os._exit(1)
     torch.set_num_threads(1)
 
