@@ -51,6 +51,8 @@ def run(work, data, options):
             results[name]["first_batch_seconds"] = first
         for _ in range(options.repeats):
             for name, contender in contenders.items():
+                if work.cold:
+                    files.evict()
                 results[name]["runs"].append(contender.time())
     for result in results.values():
         runs = result["runs"]

@@ -1,6 +1,7 @@
 """The work that every contender of throughput.py does, and the files that it does it on."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ class Workload:
     shape: tuple = (0, 0)
     frames: int = 1
     stride: int = 1
+    cold: bool = False  # the files leave the page cache before each timed epoch
 
     def indices(self, frames):
         """The central window, which costs what a random one does on average."""
@@ -44,6 +46,9 @@ WORKLOADS = {
     ),
     "small": Workload("10 KB samples, no decoding", "small", ("wds", "wds, no workers"), 256, 4),
     "latents": Workload("Latents of 4 MB", "latents", ("plain read",), 4, 8),
+    "cold-latents": Workload(
+        "Latents of 4 MB, from the disk", "latents", ("plain read",), 4, 8, cold=True
+    ),
 }
 
 
@@ -58,6 +63,12 @@ class Files:
     def tars(self):
         return sorted(map(str, self.shards.glob("*.tar")))
 
+    def evict(self):
+        for path in [*self.tars, *(path for _, path, _ in self.loose)]:
+            with Path(path).open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
 
 def lay_out(workload, data, scratch, workers, scale):
     import vstream
@@ -69,7 +80,7 @@ def lay_out(workload, data, scratch, workers, scale):
             for copy in range(max(1, round(workload.copies * scale))):
                 for number, (path, facts) in enumerate(corpus):
                     key = f"{rank}-{copy}-{number}"
-                    if workload.corpus == "latents":  # so that the plain read has no cache to enjoy
+                    if workload.corpus == "latents":  # a file each, as the shards hold a copy each
                         data, path = path.read_bytes(), scratch / f"{key}{path.suffix}"
                         path.write_bytes(data)
                     out.write({path.suffix[1:]: path.read_bytes()}, key=key, meta=facts)

@@ -24,7 +24,7 @@ from tests.media import frame_number, make_image
 from tests.storage.data import SECRET
 from tests.storage.server import Server
 from vstream import FormatError
-from vstream.foreign import automatic, build
+from vstream.index import automatic, build
 
 REAL = Path(__file__).parents[3] / "shared/data/shards"
 JPEG = make_image(32, 48)

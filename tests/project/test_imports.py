@@ -16,7 +16,7 @@ NEVER = {
     "plan": {"decode", "write", "storage", "torch"},
     "read": {"decode", "torch"},
     "decode": {"format", "storage", "index"},
-    "recipes": {"decode", "storage", "index", "read", "batch", "device"},
+    "recipes": {"decode", "storage", "index", "plan", "read", "batch", "device", "run"},
 }
 
 

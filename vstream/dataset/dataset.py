@@ -263,22 +263,28 @@ class Dataset(IterableDataset[Any]):
         return self._then("on_device", device_steps=(*self._spec.device_steps, fn))
 
     def split(
-        self, *, rank: int | None = None, world_size: int | None = None, group: Any = None
+        self,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        ranks_per_place: int = 1,
     ) -> "Dataset":
         """Set the data-parallel place. Ranks that share one get identical batches.
 
-        Without it, the place comes from `torch.distributed`, else the launcher, else is 0 of 1.
+        Give the data-parallel `group`; or `rank` and `world_size`; or how many consecutive ranks
+        share each place. Without it, each rank of `torch.distributed` or the launcher has its own.
         """
-        place = None
+        place, sharing = None, checks.whole("ranks_per_place", ranks_per_place)
+        if (group is not None) + (rank is not None or world_size is not None) + (sharing > 1) > 1:
+            raise ValueError("give only one of: group; rank and world_size; ranks_per_place")
         if group is not None:
-            if rank is not None or world_size is not None:
-                raise ValueError("give either group, or rank and world_size")
             place = group_place(group)
         elif rank is not None or world_size is not None:
             place = Place(checks.whole("rank", rank, 0), checks.whole("world_size", world_size))
             if place.rank >= place.world_size:
                 raise ValueError(f"rank must be below world_size; got {rank} of {world_size}")
-        return self._then("split", place=place)
+        return self._then("split", place=place, ranks_per_place=sharing)
 
     def columns(self, *names: str) -> pa.Table:
         """Index columns (all, by default) of the samples that the filters keep, in stored order."""

@@ -33,6 +33,7 @@ class Spec:
     video_batch: BatchSize | None = 1
     tail: str = "pad"
     place: Place | None = None
+    ranks_per_place: int = 1
     device_steps: tuple[Callable[[Any], Any], ...] = ()
     calls: tuple[str, ...] = ()  # the methods called so far
 
@@ -69,7 +70,14 @@ class Spec:
 
     def current_place(self) -> Place:
         """Looked up each time, since a process group may start after the dataset is made."""
-        return self.place or global_place()
+        if self.place:
+            return self.place
+        (rank, world_size, _), sharing = global_place(), self.ranks_per_place
+        if world_size % sharing:
+            raise ValueError(
+                f"the ranks that share a place ({sharing}) must divide the world size ({world_size})"
+            )
+        return Place(rank // sharing, world_size // sharing)
 
     def plan(self) -> Plan:
         place = self.current_place()

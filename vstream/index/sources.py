@@ -44,7 +44,7 @@ def open_indexes(source: Source, store: Store) -> list[Index]:
     for are_tars, group in groupby(found, lambda pair: _is_tar(pair[0])):
         names, patterns = zip(*group, strict=True)
         if are_tars:
-            from vstream.foreign.automatic import open_tars  # it imports the decoders
+            from vstream.index.automatic import open_tars  # it imports the decoders
 
             indexes.append(open_tars(names, list(dict.fromkeys(patterns)), store))
         else:

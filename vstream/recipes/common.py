@@ -1,16 +1,16 @@
 """What all recipes share."""
 
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow.compute as pc
 import torch
 
-from vstream.dataset.dataset import Dataset
-from vstream.index.sources import Source
+from vstream import Dataset
 
-Data = Source | Dataset
+Data = Dataset | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Sample = dict[str, Any]
 Options = Mapping[str, Any] | None
 

@@ -8,13 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vstream import transforms
+from vstream import Bucket, Dataset, Geometry, transforms
 from vstream.base import checks
 from vstream.base.arrays import Floats, Ints
-from vstream.dataset.dataset import Dataset
-from vstream.decode.geometry import Geometry
 from vstream.errors import Skip
-from vstream.plan.buckets import Bucket
 from vstream.recipes.common import Data, Options, Sample, as_type, labels, opened, tail
 
 Size = tuple[int, int]

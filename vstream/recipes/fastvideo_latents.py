@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow.compute as pc
 import torch
 
-from vstream import transforms
+from vstream import Dataset, transforms
 from vstream.base import checks
-from vstream.dataset.dataset import Dataset
 from vstream.errors import Skip
 from vstream.recipes.common import (
     Data,
@@ -22,7 +21,6 @@ from vstream.recipes.common import (
     stored_shapes,
     tail,
 )
-from vstream.run.ranks import global_place
 
 _TEXT = "text_embedding"
 _SHORT_NAMES = {
@@ -57,13 +55,7 @@ def fastvideo(
     if not exact_order:
         dataset = dataset.shuffle(seed=seed).bucket()
     if checks.whole("sp_world_size", sp_world_size) > 1:
-        rank, world_size, *_ = global_place()
-        if world_size % sp_world_size:
-            raise ValueError(
-                f"sp_world_size ({sp_world_size}) must divide the world size ({world_size}). "
-                "Start the process group before making the dataset."
-            )
-        dataset = dataset.split(rank=rank // sp_world_size, world_size=world_size // sp_world_size)
+        dataset = dataset.split(ranks_per_place=sp_world_size)
     return (
         dataset.decode(only=[], **(decoding or {}))
         .map(_Complete(_text_width(dataset)))

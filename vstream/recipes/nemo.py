@@ -10,12 +10,10 @@ import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
-from vstream import transforms
+from vstream import Bucket, Dataset, transforms
 from vstream.base import checks
 from vstream.base.arrays import Floats, Ints
-from vstream.dataset.dataset import Dataset
 from vstream.errors import Skip
-from vstream.plan.buckets import Bucket
 from vstream.recipes.common import (
     Data,
     Options,

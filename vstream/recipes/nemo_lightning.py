@@ -4,8 +4,8 @@ from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
+from vstream import Dataset
 from vstream.base import checks
-from vstream.dataset.dataset import Dataset
 from vstream.lightning import DataModule
 from vstream.recipes.common import Data, Options, megatron_group
 from vstream.recipes.nemo import nemo_dit

@@ -8,12 +8,11 @@ from pathlib import Path
 
 import torch
 
+from vstream import Dataset, ShardWriter, mix
 from vstream.base import checks
 from vstream.base.machine import user_cache_folder
-from vstream.dataset.dataset import Dataset, mix
 from vstream.errors import StorageError
 from vstream.recipes.common import Sample, labels, tail
-from vstream.write.writer import ShardWriter
 
 _BLANKS = 1024
 _NOISE_OFFSETS = 1024

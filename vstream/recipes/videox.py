@@ -7,9 +7,8 @@ from functools import partial
 import pyarrow.compute as pc
 import torch
 
-from vstream import transforms
+from vstream import Dataset, mix, transforms
 from vstream.base import checks
-from vstream.dataset.dataset import Dataset, mix
 from vstream.errors import Skip
 from vstream.recipes.common import Data, Options, Sample, labels, only_tensors, opened, tail
 from vstream.recipes.videox_shapes import Shapes, Tier, adaptive_tiers, ratio_tier, token_tiers

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vstream import Bucket
 from vstream.base.arrays import Floats, Ints
-from vstream.plan.buckets import Bucket
 
 Size = tuple[int, int]
 

@@ -1,7 +1,6 @@
 """`Dataset("train-{000..127}.tar")`: small tars are indexed on the spot, once."""
 
 import logging
-import os
 import shlex
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,7 @@ from dataclasses import replace
 
 from filelock import FileLock
 
-from vstream.base.machine import user_cache_folder
+from vstream.base.machine import usable_cores, user_cache_folder
 from vstream.base.units import format_size
 from vstream.errors import FormatError, StorageError
 from vstream.foreign.build import (
@@ -48,7 +47,7 @@ def open_tars(names: Sequence[str], patterns: Sequence[str], store: Store) -> In
             with FileLock(out.with_suffix(".lock")):  # one rank builds it, and the others wait
                 if not (manifest := finished_index(out, tars)):
                     logger.info("Indexing %s of tars into %s.", format_size(size), out)
-                    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as threads:
+                    with ThreadPoolExecutor(min(_MAX_THREADS, usable_cores())) as threads:
                         manifest = build_index(tars, out, store, threads)
     except OSError as error:
         raise StorageError(
