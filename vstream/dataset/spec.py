@@ -75,7 +75,7 @@ class Spec:
         (rank, world_size, _), sharing = global_place(), self.ranks_per_place
         if world_size % sharing:
             raise ValueError(
-                f"the ranks that share a place ({sharing}) must divide the world size ({world_size})"
+                f"the ranks sharing a place ({sharing}) must divide the world size ({world_size})"
             )
         return Place(rank // sharing, world_size // sharing)
 
