@@ -12,6 +12,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -42,10 +43,12 @@ def simulate(folder, samples):
             for _ in range(SHARD_SAMPLES):
                 data = random.bytes(int(random.uniform(100e3, 200e3)))
                 writer.write({"bin": data}, text="a caption of ordinary length, for a photo")
+    out, shards = folder / str(samples), -(-samples // SHARD_SAMPLES)
+    if (out / "vstream.json").exists():
+        return out
     template = vstream.Dataset(real).columns(*SCHEMA.names).to_pydict()
     template = pa.Table.from_pydict(template | {"type": ["image"] * SHARD_SAMPLES}, SCHEMA)
-    out, shards = folder / str(samples), -(-samples // SHARD_SAMPLES)
-    out.mkdir()
+    out.mkdir(exist_ok=True)
     index = IndexWriter(out / "index.parquet", SCHEMA)
     for shard in range(shards):
         rows = random.integers(0, samples, SHARD_SAMPLES)
@@ -110,6 +113,8 @@ def _peak_resident():
 def start(folder, options):
     for samples in map(int, options.samples):
         data = simulate(folder, samples)
+        for cache in data.glob("cache*"):
+            shutil.rmtree(cache)
         for cached, late in ((False, False), (False, True), (True, False), (True, True)):
             cache = data / ("cache-late" if late else "cache")
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -167,10 +172,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--samples", nargs="+", type=float, default=[10e6], help="for start")
+    parser.add_argument(
+        "--keep", type=Path, help="a folder in which to keep the data for next time"
+    )
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := (options.keep or Path(scratch)).absolute()).mkdir(exist_ok=True)
         for name in options.parts:
-            parts[name](Path(folder), options)
+            parts[name](folder, options)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -84,6 +85,8 @@ class Courier:
             error = torch.cuda.cudart().cudaHostRegister(address(memory), len(memory), portable)
         if int(error):
             self._can_pin = False
+            with suppress(RuntimeError):  # CUDA reports the error again at the next kernel
+                torch.zeros(1, device=self.device)
             logger.warning(
                 "vstream cannot pin memory (%s), so copies to the GPU are slower.", error
             )
