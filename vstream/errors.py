@@ -34,6 +34,24 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"{purpose} needs the {extra!r} extra ({error}). "
-            f'In the vstream checkout, run: pip install ".[{extra}]"'
+            f"{purpose} needs the {extra!r} extra ({error}). {_how_to_install(extra)}"
         ) from error
+
+
+def _how_to_install(extra: str) -> str:
+    """Name the extra's own packages, since an install from a wheel or a URL leaves no checkout."""
+    from importlib import metadata  # slow to import
+
+    try:
+        requirements = [line.partition(";") for line in metadata.requires("vstream") or ()]
+    except metadata.PackageNotFoundError:
+        requirements = []
+    packages = " ".join(
+        f'"{package.strip()}"'
+        for package, _, marker in requirements
+        if marker.replace('"', "'").strip() == f"extra == '{extra}'"
+    )
+    in_checkout = f'pip install ".[{extra}]"'
+    if not packages:
+        return f"In the vstream checkout, run: {in_checkout}"
+    return f"Run `pip install {packages}`, or `{in_checkout}` in the vstream checkout"
