@@ -256,3 +256,18 @@ def test_a_tiny_dev_shm_is_no_obstacle(latents):
         "run",
     ]
     assert subprocess.run(command, capture_output=True, check=True).stdout == b"2\n" * 20
+
+
+PEEKER = """
+import atexit, sys, threading
+atexit.register(lambda: print(threading.active_count()))
+import vstream
+loader = vstream.WebLoader(vstream.Dataset(sys.argv[1]).decode().batch(2), num_workers=2)
+batches = iter(loader)
+next(batches)
+"""
+
+
+def test_no_thread_outlives_a_script_that_ends_mid_epoch(media):
+    done = subprocess.run([sys.executable, "-c", PEEKER, media], capture_output=True, check=True)
+    assert (done.stdout, done.stderr) == (b"1\n", b"")

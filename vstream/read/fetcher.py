@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from vstream.base.arena import Arena, Block
 from vstream.base.tally import Tally
+from vstream.base.threads import start_thread
 from vstream.storage.extent import Extent
 from vstream.storage.store import Store
 
@@ -26,7 +27,7 @@ class Fetcher:
         self._closing = threading.RLock()  # no work may be queued after the threads have gone
         self._waiting: queue.PriorityQueue[tuple[float, int, Any, Any]] = queue.PriorityQueue()
         for _ in range(threads):
-            threading.Thread(target=self._serve, name="vstream-read", daemon=True).start()
+            start_thread("vstream-read", self._serve, self.close)
 
     def submit(self, due: float, work: Callable[[], T]) -> "Future[T]":
         """`due` is when the result is needed, as a fraction of the epoch."""

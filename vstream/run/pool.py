@@ -10,6 +10,7 @@ from typing import Any
 
 from vstream.base.arena import Arena, Block
 from vstream.base.tally import Tally
+from vstream.base.threads import start_thread
 from vstream.batch.chain import Chain, Failure, Outcome, Runner
 from vstream.batch.work import Policy, Work
 from vstream.errors import VstreamError
@@ -66,10 +67,7 @@ class Pool(Engine):
             # All are started before any read, so that no fork copies a lock in use.
             for seat in range(workers):
                 started = Future[None]()
-                name = f"vstream-worker-{seat}"
-                threading.Thread(
-                    target=self._serve, args=(seat, started), name=name, daemon=True
-                ).start()
+                start_thread("vstream-worker", partial(self._serve, seat, started), self.close)
                 started.result()
         except BaseException:
             self.close()
