@@ -263,8 +263,8 @@ import atexit, sys, threading
 atexit.register(lambda: print(threading.active_count()))
 import vstream
 loader = vstream.WebLoader(vstream.Dataset(sys.argv[1]).decode().batch(2), num_workers=2)
-batches = iter(loader)
-next(batches)
+batches, direct = iter(loader), iter(loader.dataset)
+next(batches), next(direct)
 """
 
 

@@ -1,6 +1,7 @@
 """Iterating a `Dataset` without `WebLoader`: directly, or in the workers of a `DataLoader`."""
 
 import copy
+import sys
 from collections.abc import Iterator
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.sharedctypes import RawValue
@@ -59,6 +60,7 @@ def iterate(spec: Spec, epoch: int) -> Iterator[Any]:
     read_ahead = READ_AHEAD_BYTES // share[1]
     feed = Feed(spec.catalog, plan, plan.start(epoch), spec.only, fetcher, read_ahead, share)
     steps = Prefetcher(feed, engine, spec.policy(), Limits(1, read_ahead))
+    is_exiting = sys.is_finalizing  # by then, the modules' names are gone
     try:
         for queue, ticket in steps:
             if ticket:
@@ -66,6 +68,7 @@ def iterate(spec: Spec, epoch: int) -> Iterator[Any]:
                 ledger.enter(plan.layout.queues[queue].bucket, ticket.work)
                 yield courier.send(batch).batch
     finally:
-        steps.close()
-        engine.close()
-        engine.reads.trim()
+        if not is_exiting():
+            steps.close()
+            engine.close()
+            engine.reads.trim()

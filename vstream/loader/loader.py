@@ -177,6 +177,7 @@ class WebLoader:
         loop = self._loop = object()
         steps, courier = session.begin_loop(plan, position), session.courier
         ahead: Shipment | None = None
+        is_exiting = sys.is_finalizing  # by then, this module's names are gone
         try:
             for queue, ticket in steps:
                 if ticket is None:
@@ -210,7 +211,7 @@ class WebLoader:
                 self.close()
             raise
         finally:
-            if self._loop is loop:
+            if self._loop is loop and not is_exiting():
                 self._end_loop()
 
     def _prepare(self, plan: Plan) -> Progress:
@@ -248,9 +249,6 @@ def _context(choice: Any) -> Any:
     if choice is None:
         choice = "fork" if sys.platform == "linux" else "spawn"
     if isinstance(choice, str):
-        return multiprocessing.get_context(
-            checks.one_of(
-                "multiprocessing_context", choice, multiprocessing.get_all_start_methods()
-            )
-        )
+        checks.one_of("multiprocessing_context", choice, multiprocessing.get_all_start_methods())
+        return multiprocessing.get_context(choice)
     return choice
