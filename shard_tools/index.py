@@ -1,10 +1,9 @@
 """`vstream index`: makes other tools' tars a dataset, without copying or changing them."""
 
 import json
-import os
-import signal
-import threading
 from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -25,8 +24,6 @@ from vstream.base.units import format_size
 from vstream.errors import VstreamError
 
 if TYPE_CHECKING:
-    from multiprocessing.connection import Connection
-
     from vstream.foreign.build import Tar
     from vstream.format.manifest import Manifest
     from vstream.storage.store import Store
@@ -36,12 +33,16 @@ _SHOWN = 5
 
 def index(
     tars: Annotated[
-        list[str], typer.Argument(help="Paths, URLs or brace patterns: 'train-{000..127}.tar'.")
+        list[str],
+        typer.Argument(help="Tars, their folder, URLs or a pattern: 'train-{000..127}.tar'."),
     ],
     out: Annotated[str, typer.Argument(help="The folder for the index; pass it to Dataset.")],
     workers: Annotated[
         int | None, typer.Option(min=1, help="Tars read at once.", show_default="one a core")
     ] = None,
+    timeout: Annotated[
+        float, typer.Option(min=1, max=86_400, help="Seconds that probing one file may take.")
+    ] = 60,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the index that OUT holds.")
     ] = False,
@@ -51,16 +52,31 @@ def index(
     """Index WebDataset tars where they lie. If it is stopped, run it again to go on."""
     with friendly_errors():
         from vstream.foreign.build import find_tars, finished_index
-        from vstream.index.sources import readable_names
         from vstream.storage.store import Store
 
         folder, store = _checked_out(out), Store(options=storage_options(storage_option))
-        found = list(find_tars([name for each in tars for name in readable_names(each)], store))
+        found = list(find_tars([name for each in tars for name in _tar_names(each)], store))
         manifest = None if overwrite else finished_index(folder, found)
         if manifest is None:
             _refuse_to_destroy(folder, overwrite)
-            manifest = _build(found, folder, store, workers)
+            manifest = _build(
+                found, folder, store, min(workers or usable_cores(), len(found)), timeout
+            )
         _report(manifest, found, folder, as_json)
+
+
+def _tar_names(given: str) -> list[str]:
+    """A local folder stands for the tars in it."""
+    from shard_tools.pack.sources.folders import entries
+    from vstream.foreign.rules import TAR_SUFFIXES
+    from vstream.index.sources import readable_names
+
+    if not Path(given).is_dir():
+        return list(readable_names(given))
+    names = [e.path for e in entries(Path(given)) if e.name.lower().endswith(TAR_SUFFIXES)]
+    if not names:
+        raise ValueError(f"{given} holds no tar. To pack other files, use vstream-pack.")
+    return names
 
 
 def _checked_out(out: str) -> Path:
@@ -95,49 +111,29 @@ def _refuse_to_destroy(out: Path, overwrite: bool) -> None:
             raise ValueError(f"{out / name} is not ours and would be replaced. Choose another OUT.")
 
 
-def _build(tars: Sequence["Tar"], out: Path, store: "Store", workers: int | None) -> "Manifest":
-    import multiprocessing
-    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+def _build(
+    tars: Sequence["Tar"], out: Path, store: "Store", at_once: int, timeout: float
+) -> "Manifest":
+    from concurrent.futures import ThreadPoolExecutor
 
     from filelock import FileLock, Timeout
 
+    from shard_tools import index_tasks
+    from shard_tools.pack.workers import Workers
     from vstream.foreign.build import RECEIPTS, build_index
 
-    context = multiprocessing.get_context("spawn")
-    stopped, stop = context.Pipe(duplex=False)
-    pool = ProcessPoolExecutor(workers or usable_cores(), context, _serve_until, (stopped,))
     (out / RECEIPTS).mkdir(parents=True, exist_ok=True)
     try:
         with (
             FileLock(out / RECEIPTS / "lock", timeout=0),
             progress("Indexing", sum(tar.stat.size for tar in tars)) as advance,
+            ThreadPoolExecutor(at_once) as threads,
+            closing(Workers(at_once, index_tasks.__name__)) as workers,
         ):
-            manifest = build_index(tars, out, store, pool, advance)
-        pool.shutdown()
-        return manifest
+            scanner = partial(index_tasks.scan_guarded, workers, timeout)
+            return build_index(tars, out, store, threads, advance, scanner)
     except Timeout:
         raise VstreamError(f"Another vstream index is writing to {out}. Let it finish.") from None
-    except BrokenProcessPool:
-        waiting = (tar for tar in tars if not (out / RECEIPTS / tar.identity).exists())
-        names = ", ".join(map(str, islice(waiting, workers or usable_cores())))
-        raise VstreamError(
-            f"A worker process ended while reading one of {names}. Run it again, with fewer "
-            "--workers if memory ran out; vstream-pack gets past a file that crashes a decoder."
-        ) from None
-    finally:
-        stop.close()
-        pool.shutdown(cancel_futures=True)
-
-
-def _serve_until(stopped: "Connection") -> None:
-    """End this worker, even in mid-tar, once the parent gives up or dies."""
-
-    def watch() -> None:
-        stopped.poll(None)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _report(manifest: "Manifest", tars: Sequence["Tar"], out: Path, as_json: bool) -> None:

@@ -1,7 +1,6 @@
 """The making of one shard. It is the same on this machine, in a Slurm part and on Ray."""
 
 import shutil
-import signal
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -48,10 +47,7 @@ def run_job(job: Job, workers: Workers, advance: Advance) -> None:
         except WorkerDied as death:
             if death.status >= 0:
                 raise
-            reason = f"reading it crashed the worker ({death.cause})"
-            if death.status == -signal.SIGALRM:
-                reason = f"reading it took over {job.timeout:g} s; see --timeout"
-            return workers.submit("reject_row", *row, reason).result()
+            return workers.submit("reject_row", *row, death.blame(job.timeout)).result()
 
     try:
         examined = []

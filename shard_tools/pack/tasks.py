@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import signal
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 from shard_tools.pack.examine import Sample, examine
 from shard_tools.pack.options import Packing
 from shard_tools.pack.rows import File, Row
+from shard_tools.pack.workers import time_limit
 from vstream.errors import SampleError, StorageError
 from vstream.write.folder import Folder, write_file
 from vstream.write.sample import Facts, default_key
@@ -78,18 +78,15 @@ def _rejection(number: int, row: Row, reason: str) -> dict[str, Any]:
 
 
 def _examine_in_time(row: Row, packing: Packing, timeout: float) -> Sample | str:
-    # Nothing handles the alarm, so it ends the process even in a loop of native code.
-    signal.setitimer(signal.ITIMER_REAL, timeout)
     try:
-        return examine(row, packing)
+        with time_limit(timeout):
+            return examine(row, packing)
     except SampleError as error:
         return str(error)
     except (OSError, ImportError):  # the machine's fault, not the file's
         raise
     except Exception as error:
         return f"reading it failed with {type(error).__name__}: {error}"
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _sort_key(name: str, sample: Sample, row: int) -> tuple[int, Any]:

@@ -5,6 +5,7 @@ a parent that is killed.
 """
 
 import gc
+import importlib
 import os
 import pickle
 import queue
@@ -13,8 +14,9 @@ import subprocess
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from vstream.errors import VstreamError
@@ -29,12 +31,28 @@ class WorkerDied(VstreamError):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.status,)
 
+    def blame(self, timeout: float) -> str:
+        """What to say of the file that the worker was reading."""
+        if self.status == -signal.SIGALRM:
+            return f"reading it took over {timeout:g} s; see --timeout"
+        return f"reading it crashed the worker ({self.cause})"
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """For workers. Nothing handles the alarm, so it ends the process even in native code."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
 
 class Workers:
-    """Runs the functions of `tasks` by name, so that the parent need not import the decoders."""
+    """Runs the functions of a module by name, so that the parent need not import the decoders."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, module: str = "shard_tools.pack.tasks") -> None:
+        self.count, self._module = count, module
         self._threads = ThreadPoolExecutor(count)
         self._idle: queue.LifoQueue[subprocess.Popen[bytes] | None] = queue.LifoQueue()
         self._all: list[subprocess.Popen[bytes]] = []
@@ -62,7 +80,7 @@ class Workers:
             if self._closed:
                 raise VstreamError("the run has ended")
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
+                [sys.executable, "-P", "-m", __name__, self._module],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env={
@@ -133,8 +151,7 @@ def _serve() -> None:
             os._exit(1)
 
     keep_pandas_out()
-    from shard_tools.pack import tasks
-
+    tasks = importlib.import_module(sys.argv[1])
     gc.freeze()
     gc.set_threshold(50_000)  # a shard's rows are many small objects with no cycles
     threading.Thread(target=listen, daemon=True).start()

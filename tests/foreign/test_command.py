@@ -1,6 +1,7 @@
 """`vstream index`."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pyarrow.parquet as pq
 import pytest
 import typer
 from filelock import FileLock
@@ -17,6 +19,7 @@ import vstream
 from shard_tools.index import index
 from shard_tools.verify import verify
 from tests.foreign.tars import essence, stream, write_tar
+from tests.pack.helpers import JPEG, site_hook
 from tests.storage import data
 from tests.storage.server import Server
 from vstream.foreign.build import RECEIPTS
@@ -101,6 +104,41 @@ def test_one_run_names_every_damaged_tar(tmp_path):
     assert result.exit_code == 1
     assert "1.tar is damaged" in result.stderr and "2.tar is damaged" in result.stderr
     assert not (tmp_path / "out/vstream.json").exists()
+
+
+def test_files_that_hang_or_crash_the_prober_become_problems(tmp_path):
+    hook = f"""
+import os, sys, time
+if "shard_tools.pack.workers" in sys.orig_argv:
+    import resource, vstream.decode.probe as module
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    real, once = module.probe, {str(tmp_path / "once")!r}
+    def probe(data):
+        if data == b"hang":
+            time.sleep(100)
+        if data == b"crash":
+            os.kill(os.getpid(), 11)
+        if not os.path.exists(once):  # a good file, and a death by chance
+            os.mkdir(once)
+            os.kill(os.getpid(), 9)
+        return real(data)
+    module.probe = probe
+"""
+    files = [("a.jpg", JPEG), ("b.mp4", b"hang"), ("c.mp4", b"crash"), ("d.jpg", JPEG)]
+    tar, out = write_tar(tmp_path / "a.tar", files), tmp_path / "out"
+    command = [sys.executable, "-c", _AS_PROCESS, tar, out, "--timeout", "1"]
+    env = {**os.environ, **site_hook(tmp_path / "hook", hook)}
+    subprocess.run(command, env=env, check=True)
+    hung, crashed = map(json.loads, (out / "problems.jsonl").read_text().splitlines())
+    assert hung["file"] == "b.mp4" and "took over 1 s" in hung["problem"]
+    assert crashed["file"] == "c.mp4" and "Segmentation fault" in crashed["problem"]
+    assert pq.read_table(out / "index.parquet")["frames"].to_pylist() == [1, 0, 0, 1]
+
+
+def test_a_folder_stands_for_its_tars(pattern, tmp_path):
+    assert run(Path(pattern).parent, tmp_path / "out").exit_code == 0
+    assert essence(vstream.Dataset(tmp_path / "out")) == essence(stream(pattern))
+    assert "holds no tar" in run(tmp_path, tmp_path / "other").stderr
 
 
 def test_an_index_is_replaced_only_on_request(tmp_path):

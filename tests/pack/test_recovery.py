@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import resource
 import shutil
+import signal
 
 import pytest
 from filelock import FileLock
@@ -43,7 +44,7 @@ class _Threads(Workers):
 @pytest.fixture
 def quick(monkeypatch):
     monkeypatch.setattr(cli, "Workers", _Threads)
-    monkeypatch.setattr(tasks.signal, "setitimer", lambda *arguments: None)
+    monkeypatch.setattr(signal, "setitimer", lambda *arguments: None)
 
 
 def test_sigkill_in_mid_shard_then_the_same_command_gives_the_same_bytes(source, packed, tmp_path):

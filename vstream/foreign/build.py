@@ -13,7 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from vstream.errors import FormatError, StorageError
-from vstream.foreign.scan import scan
+from vstream.foreign.scan import Examiner, scan
 from vstream.format.index_writer import IndexWriter
 from vstream.format.manifest import INDEX_NAME, MANIFEST_NAME, WORK_FOLDER, Manifest, Shard
 from vstream.format.members import COLUMNS
@@ -72,12 +72,17 @@ def finished_index(out: Path, tars: Sequence[Tar]) -> Manifest | None:
     return None
 
 
+def scan_to(folder: LocalFolder, tar: Tar, store: Store, examiner: Examiner | None = None) -> None:
+    write_file(folder, f"{RECEIPTS}/{tar.identity}", scan(*tar, store, examiner).to_bytes())
+
+
 def build_index(
     tars: Sequence[Tar],
     out: Path,
     store: Store,
     workers: Executor,
     advance: Callable[[int], None] = lambda size: None,
+    scanner: Callable[[LocalFolder, Tar, Store], None] = scan_to,
 ) -> Manifest:
     """The caller sees to it that no one else writes to `out`."""
     folder = LocalFolder(out)
@@ -85,9 +90,7 @@ def build_index(
     done = folder.sizes(RECEIPTS)
     advance(sum(tar.stat.size for tar in tars if tar.identity in done))
     jobs = {
-        workers.submit(_scan_to, folder, tar, store): tar
-        for tar in tars
-        if tar.identity not in done
+        workers.submit(scanner, folder, tar, store): tar for tar in tars if tar.identity not in done
     }
     damaged = []
     try:
@@ -110,11 +113,6 @@ def build_index(
     with suppress(OSError):
         (out / WORK_FOLDER).rmdir()
     return manifest
-
-
-def _scan_to(folder: LocalFolder, tar: Tar, store: Store) -> None:
-    with folder.create(f"{RECEIPTS}/{tar.identity}") as file:
-        file.write(scan(*tar, store).to_bytes())
 
 
 def _receipts(tars: Sequence[Tar], folder: LocalFolder) -> Iterator[Receipt]:

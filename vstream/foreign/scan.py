@@ -3,7 +3,7 @@
 import json
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import IO, Any, NamedTuple
 
@@ -24,6 +24,9 @@ _ROWS = SCHEMA.append(pa.field(COLUMNS, pa.large_binary()))
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _NO_COLUMNS = b"{}"
 
+# Takes a member's offset in the tar, its name and its bytes.
+Examiner = Callable[[int, str, bytes], Content]
+
 
 class _Member(NamedTuple):
     key: str
@@ -32,12 +35,13 @@ class _Member(NamedTuple):
     columns: bytes | None
 
 
-def scan(url: str, stat: Stat, store: Store) -> Receipt:
+def scan(url: str, stat: Stat, store: Store, examiner: Examiner | None = None) -> Receipt:
     """The receipt's notes list, under `problems`, each file that is left out or unusable."""
     problems: list[tuple[str, str]] = []
+    examiner = examiner or (lambda offset, member, data: examine(member, data))
     with store.open(url, stat) as file:
         try:
-            samples = _group(_members(file, problems))
+            samples = _group(_members(file, examiner, problems))
         except tarfile.TarError as error:
             file.seek(0)
             if file.read(8).startswith(_COMPRESSED):
@@ -60,7 +64,9 @@ def scan(url: str, stat: Stat, store: Store) -> Receipt:
     return Receipt(table, stat.size, kinds.kinds, {"problems": problems})
 
 
-def _members(file: IO[bytes], problems: list[tuple[str, str]]) -> Iterator[_Member]:
+def _members(
+    file: IO[bytes], examiner: Examiner, problems: list[tuple[str, str]]
+) -> Iterator[_Member]:
     with tarfile.open(fileobj=file, mode="r:", tarinfo=StrictEntry, encoding="utf-8") as archive:
         while entry := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
@@ -77,7 +83,7 @@ def _members(file: IO[bytes], problems: list[tuple[str, str]]) -> Iterator[_Memb
             file.seek(entry.offset_data)
             if len(data := file.read(entry.size)) < entry.size:
                 raise tarfile.ReadError(f"it ends inside {name}")
-            content, columns = examine(member, data), None
+            content, columns = examiner(entry.offset_data, member, data), None
             if member.removesuffix(".gz") == COLUMNS:
                 columns, content = _columns(member, data)
             if content.problem:
