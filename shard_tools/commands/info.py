@@ -38,6 +38,8 @@ def run(dataset: str, storage_options: Mapping[str, Any], as_json: bool) -> None
 
 def describe(catalog: Catalog) -> dict[str, Any]:
     survey, manifests = Survey(catalog), [part.index.manifest for part in catalog.parts]
+    if all("classes" in manifest.info for manifest in manifests):
+        survey.findings.pop("no_caption", None)
     shards = [shard for manifest in manifests for shard in manifest.shards]
     return {
         "samples": survey.samples.total(),

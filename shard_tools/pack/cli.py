@@ -123,7 +123,9 @@ def pack(
         shown = str(output.folder) if "://" in out else str(Path(out))
         summary.show(shown, time.monotonic() - started, transcode)
         if not summary.samples:
-            raise VstreamError("nothing was packed, as every row was rejected")
+            unread = all(row["reason"].startswith("cannot read") for row in summary.examples)
+            advice = ". A list's paths start at its folder, or at --data-root." if unread else ""
+            raise VstreamError(f"nothing was packed, as every row was rejected{advice}")
         if strict and summary.rejected:
             raise VstreamError("--strict allows no rejected row. The other rows are packed.")
 

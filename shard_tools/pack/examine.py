@@ -161,7 +161,7 @@ def _transcode(sample: Sample, settings: dict[str, Any]) -> None:
 
 
 def _remark(sample: Sample) -> None:
-    if not sample.text and "label" not in sample.columns:
+    if not sample.text and "class_name" not in sample.columns:
         sample.remarks.add("no caption")
     if sample.facts.hdr:
         sample.remarks.add("hdr")

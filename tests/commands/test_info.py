@@ -5,6 +5,7 @@ import pytest
 import vstream
 from shard_tools.commands.survey import Spread
 from tests.commands.awkward import COLUMN, PATH
+from tests.media import make_image
 from vstream.index import table
 
 
@@ -68,3 +69,9 @@ def test_a_spread_stays_small_and_close():
     assert len(spread.histogram()[0]) < 30_000
     expected = np.quantile(values, [0, 0.05, 0.5, 0.95, 1])
     assert list(spread.summary().values()) == pytest.approx(expected, rel=1e-3)
+
+
+def test_class_folders_need_no_caption(command, tmp_path):
+    with vstream.ShardWriter(tmp_path, info={"classes": ["cat"]}) as writer:
+        writer.write({"jpg": make_image(16, 16)}, meta={"label": 0})
+    assert command("info", tmp_path, "--json")["warnings"] == {}

@@ -205,3 +205,8 @@ def test_a_wrong_option_is_explained_before_anything_is_written(source, tmp_path
 )
 def test_a_wrong_source_is_explained(tmp_path, name, message):
     assert message in pack(tmp_path / name, tmp_path / "out", status=1)
+
+
+def test_a_list_whose_files_are_all_elsewhere_is_told_of_data_root(tmp_path):
+    write(tmp_path, {"list.csv": "path,text\ntrain/a.jpg,a cat"})
+    assert "--data-root" in pack(tmp_path / "list.csv", tmp_path / "out", status=1)

@@ -175,3 +175,18 @@ def test_a_damaged_tar_is_refused_rather_than_read_in_part(tmp_path, damage):
     }
     with pytest.raises(FormatError, match=r"s\.tar is damaged"):
         examined(write(tmp_path, {"s.tar": data[:1024] + ends[damage]}))
+
+
+def test_images_beside_videos_are_samples_unless_they_share_a_name(tmp_path):
+    files = {"videos/a.mp4": VIDEO, "captions/a.txt": "moving", "captions/b.txt": "still"}
+    both = examined(write(tmp_path / "both", files | {"images/b.jpg": JPEG}))
+    assert {sample.main: sample.text for sample in both} == {"mp4": "moving", "jpg": "still"}
+    [video] = examined(write(tmp_path / "frames", files | {"images/a.jpg": JPEG}))
+    assert video.members["images.jpg"] == JPEG
+
+
+def test_only_class_folders_need_no_caption(tmp_path):
+    root = write(tmp_path / "in", {"cat/a.jpg": JPEG, "dog/b.jpg": JPEG})
+    assert not any(sample.remarks for sample in examined(root))
+    write(root, {"list.csv": "path,text,label\ncat/a.jpg,,1"})
+    assert examined(root / "list.csv")[0].remarks == {"no caption"}

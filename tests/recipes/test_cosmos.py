@@ -180,6 +180,13 @@ def test_validation_is_other_data_and_never_changes(cosmos):
     assert plain(train[: len(train) // 2]) != plain(train[len(train) // 2 :])
 
 
+def test_an_empty_validation_split_names_its_option(cosmos, caplog):
+    make(cosmos, "seg", validation_fraction=0.4, is_train=False)
+    assert "validation_fraction" not in caplog.text
+    make(cosmos, "seg", validation_fraction=1e-6, is_train=False)
+    assert "validation_fraction=1e-06 holds out no sample" in caplog.text
+
+
 def test_a_missing_or_short_hint_is_named(tmp_path):
     video = make_video(4, 18, 32)
     with pytest.raises(ValueError, match=r"No sample has the member.*depth"):

@@ -1,5 +1,6 @@
 """Cosmos Transfer1: a window of video, one control hint and T5 embeddings."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +55,13 @@ def cosmos_transfer(
     dataset = opened(source)
     if checks.fraction("validation_fraction", validation_fraction):
         dataset = dataset.holdout(validation_fraction)[0 if is_train else 1]
+        if not is_train and not len(dataset.columns("row")):
+            # Not an error: Cosmos builds this loader even for runs that never validate.
+            logging.getLogger("vstream").warning(
+                "validation_fraction=%g holds out no sample of so small a dataset. Raise it, or "
+                "pass 0 to validate on the training data.",
+                validation_fraction,
+            )
     dataset = (
         (dataset.shuffle(seed=seed) if is_train else dataset)
         .bucket(

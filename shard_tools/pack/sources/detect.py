@@ -126,7 +126,7 @@ def _open_folder(given: Path, reading: Reading, scratch: Path) -> Source:
     kind = kind or _folder_format(paths)
     if kind == Format.CLASSES:
         rows, classes = folders.class_rows(root, paths)
-        say(f"Reading {name} as {len(classes):,} class folders.")
+        say(f"Reading {name} as {len(classes):,} class folders. If not, pass --format folder.")
         return Source(name, rows, {"classes": classes})
     if kind == Format.PARALLEL:
         say(f"Reading {name} as parallel folders, matched by name.")

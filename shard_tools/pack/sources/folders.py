@@ -90,13 +90,20 @@ def plain_rows(root: Path, paths: list[str]) -> Iterator[Row]:
 def parallel_rows(root: Path, paths: list[str]) -> Iterator[Row]:
     """`videos/X.mp4` is a sample, and `depth/X.mp4` its member `depth.mp4`."""
     folders = {path.partition("/")[0] for path in paths if "/" in path}
-    main_folder = next((n for name in MAIN_FOLDERS for n in folders if n.lower() == name), None)
-    if main_folder is None:
+    main_folders = [n for name in MAIN_FOLDERS for n in sorted(folders) if n.lower() == name]
+    if not main_folders:
         raise FormatError(f"{root} has no videos/ or images/ folder to match the others to")
+    # images/ may hold the videos' first frames. If no name is shared, it holds samples.
+    first, *later = (
+        {stem_of(path.partition("/")[2]) for path in paths if path.startswith(f"{folder}/")}
+        for folder in main_folders
+    )
+    if any(first & stems for stems in later):
+        del main_folders[1:]
     mains, others, unused = [], defaultdict(list), []
     for path in paths:
         folder, _, rest = path.partition("/")
-        if folder == main_folder and suffix_of(rest) in MAIN_EXTENSIONS:
+        if folder in main_folders and suffix_of(rest) in MAIN_EXTENSIONS:
             mains.append(path)
         elif rest:
             others[stem_of(rest)].append(path)
@@ -104,9 +111,8 @@ def parallel_rows(root: Path, paths: list[str]) -> Iterator[Row]:
             unused.append(path)
     stems = [stem_of(path.partition("/")[2]) for path in mains]
     for main, stem in zip(mains, stems, strict=True):
-        yield _row(
-            root, main, [(path, _member(path, main_folder)) for path in others.get(stem, ())]
-        )
+        folder = main.partition("/")[0]
+        yield _row(root, main, [(path, _member(path, folder)) for path in others.get(stem, ())])
     unused += sorted(path for stem in others.keys() - stems for path in others[stem])
     _warn_unused(root, unused)
 
