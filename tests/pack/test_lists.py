@@ -220,7 +220,7 @@ def test_mixed_columns_and_any_script_are_reported_in_an_ascii_terminal(root):
         ("l.jsonl", '{"path": "m/a.jpg", "text": "\\ud83d"}', "half a character"),
         ("l.jsonl", '{"path": "m/a.jpg", "text": ["a", "b"]}', "not one text"),
         ("l.jsonl", '{"path": 5}', "must be text"),
-        ("l.jsonl", '{"path": "a\\u0000.jpg"}', "null byte"),
+        ("l.jsonl", '{"path": "a\\u0000.jpg"}', "embedded null"),
         ("l.jsonl", '{"path": "' + "n" * 5000 + '.jpg"}', "too long"),
         ("l.jsonl", '{"text": "a", "x": ' + "[" * 70 + "]" * 70 + "}", "limit of 64"),
         ("l.jsonl", '{"text": "a", "x": ' + "[" * 9999 + "]" * 9999 + "}", "limit of 64"),
