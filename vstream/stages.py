@@ -68,14 +68,8 @@ def decode(
     The options are those of `Dataset.bucket` and `Dataset.decode`. A bad sample raises
     `SampleError`, unless `handler` is one of webdataset's, such as `warn_and_continue`.
     """
-    if table is None:
-        buckets = options.build_table(size, image_size, ratios, multiple, shape, frames)
-    else:
-        buckets = options.given_table(
-            table, size=size, image_size=image_size, ratios=ratios, shape=shape, frames=frames
-        )
-    if not callable(fit):
-        checks.one_of("fit", fit, ("crop", "random-crop", "pad"))
+    buckets = options.bucket_table(table, size, image_size, ratios, multiple, shape, frames)
+    options.check_fit(fit)
     if isinstance(decoder, str) or not hasattr(decoder, "decode"):
         checks.one_of("decoder, unless it has a decode method,", decoder, ("pyav", "decord"))
     if handler is not None:

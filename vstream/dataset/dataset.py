@@ -137,18 +137,12 @@ class Dataset(IterableDataset[Any]):
             fit: `"crop"`, `"random-crop"`, `"pad"`, or `fit(size, bucket, (u, v)) -> Geometry`.
             min_count: Buckets with fewer samples are folded into the nearest ratio.
         """
-        if table is None:
-            buckets = options.build_table(size, image_size, ratios, multiple, shape, frames)
-        else:
-            buckets = options.given_table(
-                table, size=size, image_size=image_size, ratios=ratios, shape=shape, frames=frames
-            )
+        buckets = options.bucket_table(table, size, image_size, ratios, multiple, shape, frames)
         if assign is not None:
             checks.function("assign", assign)
             if table is None:
                 raise ValueError("assign picks from a table, so give table=[Bucket(...), ...] too")
-        if not callable(fit):
-            checks.one_of("fit", fit, ("crop", "random-crop", "pad"))
+        options.check_fit(fit)
         if checks.whole("min_count", min_count, minimum=0) and not buckets[0].height:
             raise ValueError("min_count resizes rare shapes, so it needs size, shape or table")
         clip = ClipRule(stride, fps, start, tuple(span))  # type: ignore[arg-type]

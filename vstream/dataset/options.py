@@ -32,7 +32,7 @@ def member_names(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
     return names
 
 
-def given_table(table: Iterable[Bucket], **others: object) -> tuple[Bucket, ...]:
+def _given_table(table: Iterable[Bucket], **others: object) -> tuple[Bucket, ...]:
     if given := [name for name, value in others.items() if value is not None]:
         raise ValueError(f"table already fixes the shapes, so leave out {', '.join(given)}")
     buckets = tuple(table) if isinstance(table, Iterable) else ()
@@ -45,7 +45,8 @@ def given_table(table: Iterable[Bucket], **others: object) -> tuple[Bucket, ...]
     return buckets
 
 
-def build_table(
+def bucket_table(
+    table: Iterable[Bucket] | None,
     size: int | None,
     image_size: int | None,
     ratios: Iterable[float | str] | None,
@@ -53,6 +54,10 @@ def build_table(
     shape: Sequence[int] | None,
     frames: int | Iterable[int] | None,
 ) -> tuple[Bucket, ...]:
+    if table is not None:
+        return _given_table(
+            table, size=size, image_size=image_size, ratios=ratios, shape=shape, frames=frames
+        )
     sized = size is not None or image_size is not None
     if shape is not None and (sized or ratios is not None):
         raise ValueError("give either shape, or size, image_size and ratios")
@@ -81,6 +86,11 @@ def build_table(
             for height, width in shapes("size", size)
         ),
     )
+
+
+def check_fit(fit: object) -> None:
+    if not callable(fit):
+        checks.one_of("fit", fit, ("crop", "random-crop", "pad"))
 
 
 def failure_limit(value: object) -> int | float:

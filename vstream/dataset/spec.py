@@ -116,6 +116,6 @@ class Spec:
             missing = {wanted for wanted in missing if not is_named(name, [wanted])}
         if missing:
             raise ValueError(
-                f"No sample has the member(s) {sorted(missing)} named in only. "
+                f"No sample has the member(s) {sorted(missing)}, which this dataset is to read. "
                 f"The members are {sorted(seen)[:50]}."
             )

@@ -48,7 +48,10 @@ class Ledger:
         described = f"sample {incident.key!r} of {incident.shard}: {incident.cause}"
         if incident.kind == "skip":
             self._skips += 1
-            logger.info("Replaced %s", described)
+            if self._skips == 1:
+                logger.warning("vstream replaced %s. stats() counts further skips.", described)
+            else:
+                logger.info("vstream replaced %s", described)
             return
         if (incident.shard, incident.key) in self._loop_failures:
             return
