@@ -1,6 +1,7 @@
 """A Lightning `DataModule` whose checkpoints hold the place of the train loader."""
 
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from vstream.dataset.dataset import Dataset
@@ -13,6 +14,11 @@ else:
     LightningDataModule = import_extra(
         "lightning.pytorch", "lightning", "vstream.lightning"
     ).LightningDataModule
+    # Older releases restore their loops otherwise, and would resume on other batches.
+    if tuple(map(int, (found := version("lightning")).split(".")[:2])) < (2, 6):
+        raise ImportError(
+            f'vstream.lightning cannot use Lightning {found}. Run `pip install "lightning>=2.6"`.'
+        )
 
 __all__ = ["DataModule"]
 
