@@ -9,6 +9,7 @@ page cache. `mixing` and `memory` pack and decode real images.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -161,7 +162,11 @@ def memory(folder, options):
     dataset = dataset.map(vstream.transforms.DropText(0.1)).batch(32)
     peaks = []
     with vstream.WebLoader(dataset, num_workers=2) as loader:
-        for _ in range(12):
+        for epoch in range(12):
+            if epoch == 1:
+                # Python's first full collection unshares the heap that forked workers inherited.
+                # It happens once, at any time, so it is made part of the warm-up.
+                gc.collect()
             peaks.append(max(tree_memory(os.getpid()) for n, _ in enumerate(loader) if n % 20 == 0))
     print("Peak memory of the process tree in each epoch, MB:", *(f"{p / 1e6:.0f}" for p in peaks))
     print(f"Growth after two epochs of warm-up: {max(peaks[2:]) / max(peaks[:2]) - 1:.1%}")

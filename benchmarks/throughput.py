@@ -80,7 +80,7 @@ def table(result):
             name,
             f"{figures['samples_per_second']:,.2f}",
             f"{min(rates):,.1f}-{max(rates):,.1f}",
-            f"{1000 * figures['cpu_seconds_per_sample']:.3g}",
+            f"{1000 * figures['cpu_seconds_per_sample']:.4g}",
             f"{figures['peak_memory_bytes'] / 1e6:.0f}",
             f"{figures['first_batch_seconds']:.2f}",
             "" if figures["mean_difference"] is None else f"{figures['mean_difference']:.1f}",
@@ -98,6 +98,7 @@ def chart(results, path):
     for number, result in enumerate(results.values(), 1):
         axes = figure.add_subplot(rows, 2, number)
         rates = {name: c["samples_per_second"] for name, c in result["contenders"].items()}
+        rates.pop("floor", None)  # a bound on CPU time, not a loader
         colours = ["#2a6fdb" if name.startswith("vstream") else "#b4b9c2" for name in rates]
         bars = axes.barh(list(rates), list(rates.values()), color=colours)
         axes.bar_label(bars, [f"{r:,.{int(r < 100)}f}" for r in rates.values()], padding=3)
