@@ -41,7 +41,7 @@ class Spec:
     def only(self) -> tuple[str, ...] | None:
         return self.chain.decoding.only if self.chain.decoding else None
 
-    @property
+    @cached_property
     def needs_processes(self) -> bool:
         """Threads do where there is only copying of tensors, which cannot hang, or NVDEC."""
         if self.chain.on_gpu:
