@@ -82,7 +82,7 @@ def rank(loader: WebLoader) -> dict[str, Any]:
         )
         items, counts, sizes, wanted = zip(
             *(
-                (w.items, len(w.read_sizes), int(w.read_sizes.sum()), w.byte_bounds[-1])
+                (w.items, len(w.reads.sizes), int(w.reads.sizes.sum()), w.byte_bounds[-1])
                 for w in islice(source, limit and limit + head_start)
             ),
             strict=True,

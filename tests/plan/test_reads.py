@@ -21,7 +21,7 @@ def rank_windows(dataset, rank, world_size, **options):
 
 
 def reads(found):
-    return np.concatenate([window.read_sizes for queue in found for window in queue])
+    return np.concatenate([window.reads.sizes for queue in found for window in queue])
 
 
 def test_ranks_read_long_stretches_and_little_else(dataset):
@@ -36,7 +36,7 @@ def test_a_world_size_that_does_not_divide_the_lanes_reads_only_its_own(dataset)
 
 def test_a_cap_shortens_reads_and_keeps_the_order(dataset):
     free, capped = rank_windows(dataset, 1, 4), rank_windows(dataset, 1, 4, read_ahead=40e6)
-    held = sum(2 * max(window.read_sizes.sum() for window in queue) for queue in capped)
+    held = sum(2 * max(window.reads.sizes.sum() for window in queue) for queue in capped)
     assert held < 41e6
     assert reads(capped).mean() < reads(free).mean()
     for a, b in zip(free, capped, strict=True):

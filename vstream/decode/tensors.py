@@ -37,7 +37,7 @@ def from_bytes(data: ByteArray, dtype: torch.dtype, shape: tuple[int, ...]) -> t
     """A tensor over `data`, without a copy."""
     if not len(data):
         return torch.empty(shape, dtype=dtype)
-    return torch.from_numpy(data).view(dtype).view(shape)
+    return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
 def to_bytes(tensor: torch.Tensor) -> ByteArray:

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -28,6 +29,7 @@ _READER_COLUMNS = [
     *("key", "shard", "members", "type", "main", "height", "width", "frames", "fps"),
     *("source_path", "tensors.list.element.name"),
 ]
+_join_often = lru_cache(4096)(join)  # asked for at each read
 
 
 class Index:
@@ -52,7 +54,7 @@ class Index:
         return {**self.__dict__, "_file": None}
 
     def shard_url(self, shard: int) -> str:
-        return join(self.folder, self.manifest.shards[shard].path)
+        return _join_often(self.folder, self.manifest.shards[shard].path)
 
     def chunks(self) -> Iterator["Chunk"]:
         for start in range(0, self.rows, CHUNK_ROWS):

@@ -50,6 +50,7 @@ class Session:
         on_batch = pinned if pins else lambda batch: batch
         shared = bool(workers) and spec.needs_processes
         common = chain, Arena(shared=shared), Arena(courier.pin, shared=shared), tally
+        self._on_threads = bool(workers) and not shared
         self._engine: Engine
         if shared:
             self._engine = Pool(*common, workers, settings.context, on_batch)
@@ -60,7 +61,7 @@ class Session:
 
     def begin_loop(self, plan: Plan, position: Position) -> Prefetcher:
         spec, engine = self._spec, self._engine
-        fetcher = Fetcher(engine.reads, engine.tally, spec.read_threads)
+        fetcher = Fetcher(engine.reads, engine.tally, spec.read_threads, self._on_threads)
         feed = Feed(spec.catalog, plan, position, spec.only, fetcher, self._settings.read_ahead)
         self._steps = Prefetcher(feed, engine, spec.policy(), self._limits)
         return self._steps

@@ -35,9 +35,9 @@ class Step:
         records: list[Record] = []
         memory: list[Block] = []
         for window, first, last in self._within(start, stop):
-            blocks = window.blocks(first, last, self._feed.fetcher)
-            records += window.records(first, last, blocks)
-            memory += blocks.values()
+            found, blocks = window.records(first, last, self._feed.fetcher)
+            records += found
+            memory += blocks
         return records, memory
 
     def raw(self) -> dict[str, list[Any]]:
@@ -45,8 +45,7 @@ class Step:
         columns: dict[str, list[Any]] = {}
         before = 0
         for window, start, stop in self._slices:
-            blocks = window.blocks(start, stop, self._feed.fetcher)
-            for name, values in window.raw(start, stop, blocks).items():
+            for name, values in window.raw(start, stop, self._feed.fetcher).items():
                 if any(value is not None for value in values):
                     column = columns.setdefault(name, [None] * self.samples)
                     column[before : before + len(values)] = values
@@ -77,9 +76,9 @@ def read_one(
     catalog: Catalog, plan: Plan, ref: Refs, only: Collection[str] | None, fetcher: Fetcher
 ) -> tuple[Record, list[Block]]:
     window = Window(catalog, plan.layout.shapes, ref, only, max_bytes=0)
-    window.request(fetcher, len(window.read_sizes), (URGENT, URGENT))
-    blocks = window.blocks(0, 1, fetcher)
-    return window.records(0, 1, blocks)[0], list(blocks.values())
+    window.reads.request(fetcher, len(window.reads.sizes), (URGENT, URGENT))
+    [record], blocks = window.records(0, 1, fetcher)
+    return record, blocks
 
 
 class Feed:

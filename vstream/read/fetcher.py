@@ -19,10 +19,15 @@ URGENT = -1.0
 
 
 class Fetcher:
-    """With no threads, work is done on the spot."""
+    """With no threads, work is done on the spot.
 
-    def __init__(self, arena: Arena, tally: Tally, threads: int) -> None:
+    With `may_put_off`, large samples that are in the page cache are read only when they are
+    decoded. Read ahead, they would leave the processor's cache and be fetched from memory twice.
+    """
+
+    def __init__(self, arena: Arena, tally: Tally, threads: int, may_put_off: bool = False) -> None:
         self.tally, self._arena, self._threads = tally, arena, threads
+        self.may_put_off = may_put_off
         self._order, self._closed = itertools.count(), False
         self._closing = threading.RLock()  # no work may be queued after the threads have gone
         self._waiting: queue.PriorityQueue[tuple[float, int, Any, Any]] = queue.PriorityQueue()

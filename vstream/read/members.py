@@ -1,12 +1,11 @@
 """Where the wanted members of some samples lie, and how few reads can fetch them."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from vstream.base.arrays import Hashes, Ints, Mask, bounds, change_points
 from vstream.format.members import CAPTION, COLUMNS, field_name
@@ -20,7 +19,7 @@ class Members(NamedTuple):
     """Each field has one entry a member, sample after sample."""
 
     owners: Ints  # the sample's place in the table
-    names: NDArray[Any]
+    names: Ints  # places in a list that comes with these
     files: Ints
     offsets: Ints
     sizes: Ints
@@ -45,23 +44,25 @@ def split_file(number: int) -> tuple[int, int]:
     return divmod(number, 1 << 32)
 
 
-def list_members(table: pa.Table, only: Collection[str] | None) -> Members:
+def list_members(table: pa.Table, only: Collection[str] | None) -> tuple[Members, list[str]]:
+    """The wanted members, and the names that occur."""
     column = table["members"].combine_chunks()
     flat, owners = column.flatten(), pc.list_parent_indices(column).to_numpy()
     encoded = flat.field("name").dictionary_encode()
     names, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
     members = Members(
         owners,
-        np.array(names, object)[codes],
+        codes,
         file_numbers(table)[owners],
         *(flat.field(name).to_numpy() for name in ("offset", "size", "checksum")),
     )
     if only is None:
-        return members
+        return members, names
     wanted = np.array([is_named(name, {*only, CAPTION, COLUMNS}) for name in names], bool)[codes]
     if not only or not set(only) <= {CAPTION, COLUMNS}:
-        wanted |= members.names == table["main"].to_numpy()[owners]
-    return members.part(wanted)
+        main = pc.index_in(table["main"], value_set=encoded.dictionary).fill_null(-1)
+        wanted |= codes == main.to_numpy()[owners]
+    return members.part(wanted), names
 
 
 def group_reads(members: Members, spare_bytes: int) -> tuple[Ints, Ints]:

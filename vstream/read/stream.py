@@ -114,8 +114,7 @@ class Stream:
             self._request(ahead, self._used / self._current.items / _PACE)
 
     def _request(self, window: Window, share: float) -> None:
-        count = math.ceil(share * len(window.read_sizes))
-        if count > window.requested:
-            window.request(
-                self._fetcher, count, (window.refs.slots[[0, -1]] / self._count).tolist()
-            )
+        count = math.ceil(share * len(window.reads.sizes))
+        if count > window.reads.requested:
+            due = (window.refs.slots[[0, -1]] / self._count).tolist()
+            window.reads.request(self._fetcher, count, due)

@@ -1,5 +1,6 @@
 """Runs a chain in the trainer's process: with no workers, for tensors, or for NVDEC."""
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,6 +25,11 @@ from vstream.read.feed import Step
 from vstream.read.record import Record
 from vstream.run.engine import Engine, Ticket
 
+_JOB_BYTES = 4 << 20
+# Smaller samples take more time in Python than in copying, so threads would only fight for the GIL.
+_PARALLEL_BYTES = 1 << 20
+_Decoded = tuple[Record, Outcome]
+
 
 class Local(Engine):
     """Threads may decode, but user code runs on the caller's: it draws from global generators."""
@@ -42,21 +48,23 @@ class Local(Engine):
         self._on_batch, self._runners, self._gpu = on_batch, threading.local(), None
         if chain.on_gpu:
             self._gpu = GpuDecoder(device or torch.device("cuda"), tally)
-        self._threads = ThreadPoolExecutor(threads, "vstream-decode") if threads else None
+        # One thread for small samples, and all for the others. They start when first needed.
+        self._pools = [ThreadPoolExecutor(n, "vstream-decode") for n in (1, threads) if threads]
 
     def submit(self, step: Step, bucket: Bucket, policy: Policy) -> Ticket:
         work = self._begin(step, bucket, policy)
         size = step.size + work.slot_size * step.samples
         futures = []
-        if self._threads:
-            futures = [self._threads.submit(self._decode, work, n) for n in range(step.samples)]
+        if self._pools:
+            pool = self._pools[bool(self._gpu) or step.size >= _PARALLEL_BYTES * step.samples]
+            futures = [pool.submit(self._decode, work, span) for span in self._spans(step)]
         if self._gpu and bucket.data_type == "video":
             size += 3 * bucket.frames * bucket.height * bucket.width * step.samples
         return Ticket(work, size, futures, partial(self._finish, work, futures))
 
     def close(self) -> None:
-        if self._threads:
-            self._threads.shutdown(cancel_futures=True)
+        for pool in self._pools:
+            pool.shutdown(cancel_futures=True)
         if self._gpu:
             self._gpu.close()
 
@@ -74,15 +82,24 @@ class Local(Engine):
         device = self._gpu.device if self._gpu else None
         return generators_kept(device) if self.chain.has_user_code else nullcontext()
 
-    def _decode(self, work: Work, number: int) -> tuple[Record, Outcome]:
-        [record], _ = work.step.records(number, number + 1)
+    def _spans(self, step: Step) -> list[range]:
+        """The samples of each job. Small ones go several at a time."""
+        most = 1 if self._gpu else max(1, _JOB_BYTES * step.samples // max(1, step.size))
+        return [range(n, min(n + most, step.samples)) for n in range(0, step.samples, most)]
+
+    def _decode(self, work: Work, span: range) -> list[_Decoded]:
+        records, _ = work.step.records(span.start, span.stop)
         runner, memory = self._runner(), self._memory(work)
-        outcome = runner.decode(record, memory, number)
+        decoded = [
+            # Without the members, so that the next read can have their memory.
+            (record._replace(members={}), runner.decode(record, memory, number))
+            for number, record in zip(span, records, strict=True)
+        ]
         self._main_sizes[work.step.queue] = memory.main_size
         self.tally.add(**runner.seconds())
-        return record, outcome
+        return decoded
 
-    def _finish(self, work: Work, futures: "list[Future[tuple[Record, Outcome]]]") -> Any:
+    def _finish(self, work: Work, futures: "list[Future[list[_Decoded]]]") -> Any:
         if self.chain.only_copies:
             columns = work.step.raw()
             if not self.chain.batched:
@@ -90,12 +107,11 @@ class Local(Engine):
             return self._on_batch(
                 {name: collate(values, Memory()) for name, values in columns.items()}
             )
-        runner = self._runner()
+        runner, jobs = self._runner(), (future.result() for future in futures)
+        if not futures:
+            jobs = (self._decode(work, span) for span in self._spans(work.step))
         with self._user_code():
-            for number in range(work.step.samples):
-                record, decoded = (
-                    futures[number].result() if futures else self._decode(work, number)
-                )
+            for number, (record, decoded) in enumerate(itertools.chain.from_iterable(jobs)):
                 if self._gpu and isinstance(decoded, Done):
                     map_tensors(decoded.sample, claim)
                 work.settle(

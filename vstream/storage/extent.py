@@ -1,5 +1,6 @@
 """One forward read of a shard, and the members that it must contain."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,20 +20,20 @@ class Extent:
     starts: Ints  # counted from `offset`
     sizes: Ints
     checksums: Hashes
-    keys: list[str]
+    key_of: Callable[[int], str]  # a member's sample, for errors
 
     def part(self, members: Ints) -> "Extent":
         """The shortest extent that holds these members."""
         starts, sizes = self.starts[members], self.sizes[members]
         first, last = int(starts[0]), int((starts + sizes).max())
         place = self.url, self.shard_size, self.offset + first, last - first
-        keys = [self.keys[number] for number in members.tolist()]
-        return Extent(*place, starts - first, sizes, self.checksums[members], keys)
+        contents = starts - first, sizes, self.checksums[members]
+        return Extent(*place, *contents, lambda number: self.key_of(members[number]))
 
     def mismatches(self, data: memoryview) -> Ints:
         """The members whose bytes in `data` are not the ones that the index describes."""
-        members = zip(self.starts.tolist(), (self.starts + self.sizes).tolist(), strict=True)
-        found = np.array([checksum(data[start:stop]) for start, stop in members], np.uint64)
+        places = map(slice, self.starts.tolist(), (self.starts + self.sizes).tolist())
+        found = np.fromiter(map(checksum, map(data.__getitem__, places)), np.uint64)
         return np.flatnonzero(found != self.checksums)
 
     def verify(self, data: memoryview, shard: str) -> None:
@@ -45,6 +46,6 @@ class Extent:
         else:
             cause = "its bytes do not match their checksum, so the shard is damaged or has changed"
         raise StorageError(
-            f"Cannot read sample {self.keys[bad]!r} of {shard}: {cause}. "
+            f"Cannot read sample {self.key_of(bad)!r} of {shard}: {cause}. "
             "Restore the shard; `vstream verify` lists all that is affected."
         )

@@ -156,6 +156,18 @@ class Store:
             file.flush()
             os.fsync(file.fileno())
 
+    def is_in_memory(self, extent: Extent) -> bool:
+        """Whether the page cache seems to hold `extent`. False where the system cannot tell."""
+        if self._cache or scheme(extent.url) or not hasattr(os, "RWF_NOWAIT"):
+            return False
+        # Not at the ends, which the reads of its neighbours bring in.
+        probes = (extent.offset + extent.size * quarters // 4 for quarters in (3, 2, 1))
+        try:
+            with _opened(extent.url) as file:
+                return all(os.preadv(file, [bytearray(1)], at, os.RWF_NOWAIT) for at in probes)
+        except OSError:
+            return False
+
     def fetch(self, extent: Extent, out: memoryview) -> None:
         """Fill `out` with the verified bytes of `extent`, or raise `StorageError`."""
         if not self._cache:
@@ -173,7 +185,7 @@ class Store:
         for delay in (*_RETRY_DELAYS, None):
             if is_remote and extent.size:  # it has its own retries; those here are for bad bytes
                 transfer = Transfer.into(out, extent.url, extent.offset, extent.shard_size, None)
-                self._remote.pull(transfer, f"sample {extent.keys[0]!r}")
+                self._remote.pull(transfer, f"sample {extent.key_of(0)!r}")
             try:
                 extent.verify(out if is_remote else _read_local(extent, out), name)
                 return
@@ -185,14 +197,21 @@ class Store:
 
 def _read_local(extent: Extent, out: memoryview) -> memoryview:
     filled = 0
-    with (
-        _local_errors(f"sample {extent.keys[0]!r} of {extent.url}"),
-        local_path(extent.url).open("rb", buffering=0) as file,
-    ):
-        file.seek(extent.offset)
-        while filled < len(out) and (count := file.readinto(out[filled:])):
+    with _local_errors(f"sample {extent.key_of(0)!r} of {extent.url}"), _opened(extent.url) as file:
+        while count := len(out) - filled and os.preadv(
+            file, [out[filled:]], extent.offset + filled
+        ):
             filled += count
     return out[:filled]
+
+
+@contextmanager
+def _opened(url: str) -> Iterator[int]:
+    file = os.open(url.removeprefix("file://"), os.O_RDONLY)
+    try:
+        yield file
+    finally:
+        os.close(file)
 
 
 @contextmanager
