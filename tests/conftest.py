@@ -1,9 +1,14 @@
+import gc
 import os
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import vstream
+from tests.gpu import nvdec
+from tests.gpu.simulator import simulate
 from tests.media import make_image, make_video
 
 settings.register_profile(
@@ -30,3 +35,35 @@ def media(tmp_path_factory):
                 members = {"jpg": make_image(*size, seed=n)}
             writer.write(members, text=f"caption {n}", meta={"n": n}, source_path=f"in/{n}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def latents(tmp_path_factory):
+    """40 latents, large enough for shared memory. Each is filled with its number."""
+    folder = tmp_path_factory.mktemp("latents")
+    with vstream.ShardWriter(folder, shard_size="1MB") as writer:
+        for n in range(40):
+            tensors = {
+                "latent": np.full((4, 2 + n % 2, 32, 32), n, np.float32),
+                "embedding": np.full((9, 1024), -n, np.float32),
+                "tokens": np.arange(n),
+            }
+            writer.write({"safetensors": tensors}, meta={"n": n})
+    return folder
+
+
+@pytest.fixture
+def dataset(media):
+    return vstream.Dataset(media).shuffle(seed=3).bucket(size=128, frames=5, stride=2).decode()
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A simulated GPU. The test fails if it saw a fault, or if memory stays pinned."""
+    if torch.cuda.is_available() or not hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
+        pytest.skip("needs a recent torch that finds no real GPU")
+    with simulate(monkeypatch) as gpu, nvdec.in_place(monkeypatch):
+        yield gpu
+    gc.collect()
+    assert set(gpu.faults) == set()
+    assert gpu.registered == {}

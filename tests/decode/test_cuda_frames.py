@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.gpu.nvdec import surfaces
 from tests.media import encode, frame_number, make_video, picture
 from vstream.decode import cuda_pixels
 from vstream.decode.cuda import CudaDecoder
@@ -65,27 +66,8 @@ class FFmpegAsNvdec:
         except Unsupported:
             return None
         out = torch.full((len(frames), 3, *geometry.shape), 77, dtype=torch.uint8)
-        cuda_pixels.convert(self.surfaces(clip), clip, geometry, out)
+        cuda_pixels.convert(surfaces(clip.format, clip.feeds), clip, geometry, out)
         return out
-
-    def surfaces(self, clip):
-        codec, depth = clip.format.codec, clip.format.depth
-        for feed in clip.feeds:
-            context = av.CodecContext.create(codec, "r")
-            context.thread_count = 1
-            for time, data in [*feed.packets, (None, b"")]:
-                packet = av.Packet(data)
-                packet.pts = time
-                for frame in context.decode(packet if data else None):
-                    if frame.pts in feed.wanted:
-                        y, *uv = (samples(plane, depth) for plane in frame.planes)
-                        uv = np.stack(uv, -1 if clip.format.subsampled else 0)
-                        yield torch.from_numpy(np.concatenate([y.ravel(), uv.ravel()]))
-
-
-def samples(plane, depth):
-    rows = np.frombuffer(plane, np.uint8 if depth == 8 else np.uint16).reshape(plane.height, -1)
-    return rows[:, : plane.width] << (-depth % 8)
 
 
 @pytest.fixture(scope="module", params=["ffmpeg", "nvdec"])

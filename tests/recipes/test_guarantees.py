@@ -12,6 +12,7 @@ import vstream
 from tests.recipes.batches import plain, run
 from tests.recipes.layouts import NEMO_HUGE, NEMO_NAN
 from vstream import recipes
+from vstream.device.tree import map_tensors
 
 VIDEOX = {"image_sample_size": 64, "video_sample_size": 32, "video_sample_n_frames": 5}
 COSMOS = {"num_frames": 2, "resolution": "256", "validation_fraction": 0}
@@ -125,3 +126,9 @@ def test_the_device_step_never_reads_values_back(case):
     with vstream.WebLoader(case(2), num_workers=0, device="meta") as loader:
         tensors = [value for value in next(iter(loader)).values() if torch.is_tensor(value)]
     assert {tensor.device.type for tensor in tensors} == {"meta"}
+
+
+def test_a_gpu_gets_the_same_batches_without_waiting_for_the_step(case, gpu):
+    batches = run(case(2), device="cuda")
+    assert not any(clock[torch.cuda.current_stream()] for clock in gpu.waits)
+    assert plain(map_tensors(batches, torch.Tensor.cpu)) == plain(run(case(2)))

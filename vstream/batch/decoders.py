@@ -7,7 +7,7 @@ import torch
 
 from vstream.base.tally import Tally
 from vstream.decode.geometry import Geometry
-from vstream.decode.interface import Bytes, Pixels, VideoDecoder
+from vstream.decode.interface import Bytes, DecoderFault, Pixels, VideoDecoder
 from vstream.decode.pyav import PyAVDecoder
 from vstream.errors import SampleError
 
@@ -30,8 +30,7 @@ class GpuDecoder:
         from vstream.decode.cuda import CudaDecoder
 
         self._decoder, self._tally = CudaDecoder(device), tally
-        index = torch.cuda.current_device() if device.index is None else device.index
-        self.device = torch.device("cuda", index)
+        self.device, self.upload = self._decoder.device, self._decoder.upload
 
     def decode(self, data: Bytes, frames: Sequence[int], geometry: Geometry) -> torch.Tensor | None:
         pixels = self._decoder.decode(data, frames, geometry)
@@ -41,10 +40,6 @@ class GpuDecoder:
 
     def close(self) -> None:
         self._decoder.close()
-
-
-class DecoderBug(RuntimeError):
-    """A decoder that the user supplied raised something other than `SampleError`."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +54,7 @@ class _UserDecoder:
         except SampleError:
             raise
         except Exception as error:
-            raise DecoderBug(
+            raise DecoderFault(
                 f"{type(self.decoder).__name__} raised {type(error).__name__}: {error}. "
                 "To have a sample replaced, a decoder raises vstream.SampleError."
             ) from error

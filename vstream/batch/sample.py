@@ -11,11 +11,11 @@ import torch
 
 from vstream.base.arena import ByteArray
 from vstream.base.hashing import Purpose, draw
-from vstream.batch.decoders import DecoderBug, GpuDecoder, cpu_decoder
+from vstream.batch.decoders import GpuDecoder, cpu_decoder
 from vstream.batch.memory import Memory
 from vstream.decode.geometry import Geometry
 from vstream.decode.image import decode_image, image_size
-from vstream.decode.interface import VideoDecoder
+from vstream.decode.interface import DecoderFault, VideoDecoder
 from vstream.decode.members import decode_plain, gunzip
 from vstream.decode.probe import probe
 from vstream.decode.tensors import from_bytes, load_other, locate_safetensors
@@ -65,7 +65,7 @@ def undecoded(record: Record) -> Sample:
 
 
 class SampleDecoder:
-    """For one thread. `gpu`, if given, is tried first for each video."""
+    """For one thread. `gpu`, if given, is tried first for each video, and gets all pixels."""
 
     def __init__(
         self,
@@ -178,8 +178,8 @@ class SampleDecoder:
         geometry: Geometry,
         allocate: Allocate,
     ) -> torch.Tensor:
-        gpu = self._gpu if is_video else None
-        if gpu and (pixels := gpu.decode(data.data, frames, geometry)) is not None:
+        gpu = self._gpu
+        if gpu and is_video and (pixels := gpu.decode(data.data, frames, geometry)) is not None:
             return pixels
         height, width = geometry.shape
         out = allocate(len(frames) * 3 * height * width).reshape(-1, 3, height, width)
@@ -187,7 +187,7 @@ class SampleDecoder:
             self._video.decode(data.data, frames, geometry, out)
         else:
             decode_image(data.data, geometry, out[0])
-        return torch.from_numpy(out).to(gpu.device) if gpu else torch.from_numpy(out)
+        return gpu.upload(torch.from_numpy(out)) if gpu else torch.from_numpy(out)
 
 
 def _unzipped(name: str, data: ByteArray) -> ByteArray:
@@ -230,7 +230,7 @@ def _blame(record: Record, member: str) -> Iterator[None]:
         raise FormatError(f"Cannot decode {member!r} of {record}: {error}.") from None
     except SampleError as error:
         raise SampleError(f"member {member!r}: {error}") from error
-    except (ImportError, MemoryError, torch.OutOfMemoryError, DecoderBug):
+    except (ImportError, MemoryError, torch.OutOfMemoryError, DecoderFault):
         raise
     except Exception as error:
         raise SampleError(f"member {member!r}: {type(error).__name__}: {error}") from error

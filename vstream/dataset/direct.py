@@ -66,7 +66,7 @@ def iterate(spec: Spec, epoch: int) -> Iterator[Any]:
             if ticket:
                 batch = ticket.result()
                 ledger.enter(plan.layout.queues[queue].bucket, ticket.work)
-                yield courier.send(batch).batch
+                yield courier.receive(courier.send(batch))
     finally:
         if not is_exiting():
             steps.close()

@@ -3,9 +3,9 @@
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
-from weakref import WeakSet
 
 import torch
 
@@ -14,7 +14,7 @@ from vstream.decode.cuda_pixels import BUSY, convert, finish
 from vstream.decode.cuda_session import Session, check_support
 from vstream.decode.frames import checked_positions
 from vstream.decode.geometry import Geometry
-from vstream.decode.interface import Bytes
+from vstream.decode.interface import Bytes, DecoderFault
 from vstream.errors import import_extra
 
 _log = logging.getLogger(__name__)
@@ -41,7 +41,8 @@ class CudaDecoder:
         index = torch.cuda.current_device() if device.index is None else device.index
         self.device = torch.device("cuda", index)
         self._local = threading.local()
-        self._workers: WeakSet[_Worker] = WeakSet()
+        # A fork clears the other threads' locals, and the child must not destroy their sessions.
+        self._workers: list[_Worker] = []
         self._lock = threading.Lock()
 
     def decode(self, data: Bytes, frames: Sequence[int], geometry: Geometry) -> torch.Tensor | None:
@@ -54,10 +55,16 @@ class CudaDecoder:
         try:
             with BUSY:
                 clip = read_clip(data, checked_positions(frames))
-            return self._worker().decode(clip, geometry)
+            with _not_the_files_fault(self.device):
+                return self._worker().decode(clip, geometry)
         except Unsupported as reason:
             _log.debug("NVDEC leaves a video to the CPU: %s", reason)
             return None
+
+    def upload(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Pixels from the CPU, as `decode` would give them. It does not wait for the model."""
+        with _not_the_files_fault(self.device):
+            return self._worker().upload(pixels)
 
     def close(self) -> None:
         """Free every thread's sessions, once its current clip is done."""
@@ -71,7 +78,7 @@ class CudaDecoder:
         if worker is None:
             worker = self._local.worker = _Worker(self._nvc, self.device)
             with self._lock:
-                self._workers.add(worker)
+                self._workers.append(worker)
         return worker
 
 
@@ -87,9 +94,7 @@ class _Worker:
 
     def decode(self, clip: Clip, geometry: Geometry) -> torch.Tensor:
         device = self._stream.device
-        # Leaving the stream's context would otherwise return to GPU 0 and start CUDA there.
-        torch.cuda.set_device(device)
-        with self._lock, torch.cuda.stream(self._stream), torch.autocast("cuda", enabled=False):
+        with self._lock, self._own_stream(), torch.autocast("cuda", enabled=False):
             check_support(self._nvc, clip.format, device)
             count = sum(len(feed.wanted) for feed in clip.feeds)
             out = torch.empty(count, 3, *geometry.shape, dtype=torch.uint8, device=device)
@@ -101,9 +106,21 @@ class _Worker:
             self._sessions = [session, *self._sessions][:_SESSIONS_PER_THREAD]
             return out
 
+    def upload(self, pixels: torch.Tensor) -> torch.Tensor:
+        with self._own_stream():
+            return pixels.to(self._stream.device)
+
     def close(self) -> None:
         with self._lock:
             self._sessions.clear()
+
+    @contextmanager
+    def _own_stream(self) -> Iterator[None]:
+        # Leaving the stream's context alone would return to GPU 0 and start CUDA there.
+        with torch.cuda.device(self._stream.device):
+            torch.cuda.set_device(self._stream.device)  # gives a new thread the driver's context
+            with torch.cuda.stream(self._stream):
+                yield
 
     def _take_session(self, format: Format) -> Session:
         """Reuse one where possible: making or destroying a session waits for the whole device."""
@@ -111,6 +128,20 @@ class _Worker:
             if session.fits(format):
                 return self._sessions.pop(place)
         return Session(self._nvc, format, self._stream)
+
+
+@contextmanager
+def _not_the_files_fault(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (Unsupported, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise DecoderFault(
+            f'decoder="cuda" failed on {device} with {type(error).__name__}: {error}. It needs '
+            "free GPU memory, and in a container NVIDIA_DRIVER_CAPABILITIES=compute,utility,video. "
+            'Or use decoder="pyav".'
+        ) from error
 
 
 def _import_quietly() -> ModuleType:

@@ -64,8 +64,10 @@ class _Converter:
         ):
             chroma_side = side // 2 if clip.format.subsampled else side
             for matrices, length in ((self._luma, side), (self._chroma, chroma_side)):
-                weights = _resize_matrix(length, resized, self.dtype, device)[kept]
-                matrices.append(weights.flip(0) if flip else weights)
+                weights = _resize_matrix(length, resized, self.dtype, device)
+                if weights.is_cuda:  # it may leave the cache while this stream reads it
+                    weights.record_stream(torch.cuda.current_stream(device))
+                matrices.append(weights[kept].flip(0) if flip else weights[kept])
         self._luma[1], self._chroma[1] = self._luma[1].T, self._chroma[1].T
 
     def __call__(self, surfaces: torch.Tensor) -> torch.Tensor:

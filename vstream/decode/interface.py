@@ -28,6 +28,10 @@ class MediaInfo:
     hdr: bool
 
 
+class DecoderFault(RuntimeError):
+    """A decoder failed for a reason that is not in the file, so no stand-in may hide it."""
+
+
 class VideoDecoder(Protocol):
     """Pass an object with this method as `.decode(decoder=...)` to use a decoder of your own."""
 

@@ -1,6 +1,7 @@
 """Moves batches to the device and scales their pixels there."""
 
 import logging
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -8,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from vstream.base.arena import ByteArray
-from vstream.batch.memory import LARGE_BYTES, address
+from vstream.batch.memory import LARGE_BYTES, address, is_plain
 from vstream.device.tree import map_named_tensors, map_tensors
 
+_PORTABLE = 1  # pinned for every GPU
 logger = logging.getLogger("vstream")
 
 
@@ -31,10 +33,14 @@ def to_unit_range(pixels: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 class Shipment(NamedTuple):
     batch: Any
     arrived: torch.cuda.Event | None = None
+    error: Exception | None = None  # raised when it is received
 
 
 class Courier:
-    """On a GPU, copies and converts on a stream of its own, beside the training step."""
+    """On a GPU, copies and converts on a stream of its own, beside the training step.
+
+    `steps` may use the model or other ranks, so they run on the trainer's stream and never early.
+    """
 
     def __init__(
         self,
@@ -50,6 +56,7 @@ class Courier:
         self._in_flight: list[tuple[torch.cuda.Event, Any]] = []
         self._pinned: list[ByteArray] = []
         self._can_pin = self._stream is not None
+        self._pinning = threading.RLock()  # a worker's thread may still pin during `close`
 
     @property
     def overlaps(self) -> bool:
@@ -59,55 +66,60 @@ class Courier:
         if self._stream is None:
             if self.device:
                 batch = map_tensors(batch, lambda tensor: tensor.to(self.device))
-            return Shipment(self._finish(batch))
+            return Shipment(batch)
         # The source stays alive until its copy is done, or a worker would write over it.
         self._in_flight = [pair for pair in self._in_flight if not pair[0].query()]
         trainers = torch.cuda.current_stream(self.device)
-        with torch.cuda.stream(self._stream):
+        # Leaving the stream's context alone could return to GPU 0 and start CUDA there.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             moved = map_tensors(batch, lambda tensor: self._copy(tensor, trainers))
-            copied = self._stream.record_event()
-            shipment = Shipment(self._finish(moved), self._stream.record_event())
-        self._in_flight.append((copied, batch))
-        return shipment
+            self._in_flight.append((self._stream.record_event(), batch))
+            moved = moved if self._steps else self._finish(moved)
+            return Shipment(moved, self._stream.record_event())
 
     def receive(self, shipment: Shipment) -> Any:
+        if shipment.error:
+            raise shipment.error
         if shipment.arrived is None:
-            return shipment.batch
+            return self._finish(shipment.batch)
         torch.cuda.current_stream(self.device).wait_event(shipment.arrived)
-        return map_tensors(shipment.batch, claim)
+        batch = map_tensors(shipment.batch, claim)
+        return self._finish(batch) if self._steps else batch
 
     def pin(self, memory: ByteArray) -> None:
         """Page-lock memory that batches are decoded into, so the GPU copies straight from it."""
-        if not self._can_pin:
-            return
-        with torch.cuda.device(self.device):
-            portable = 1
-            error = torch.cuda.cudart().cudaHostRegister(address(memory), len(memory), portable)
-        if int(error):
+        with self._pinning:
+            if not self._can_pin:
+                return
+            with torch.cuda.device(self.device):
+                error = torch.cuda.cudart().cudaHostRegister(
+                    address(memory), len(memory), _PORTABLE
+                )
+            if not int(error):
+                self._pinned.append(memory)
+                return
             self._can_pin = False
-            with suppress(RuntimeError):  # CUDA reports the error again at the next kernel
-                torch.zeros(1, device=self.device)
-            logger.warning(
-                "vstream cannot pin memory (%s), so copies to the GPU are slower.", error
-            )
-        else:
-            self._pinned.append(memory)
+        with suppress(RuntimeError):  # CUDA reports the error again at the next kernel
+            torch.zeros(1, device=self.device)
+        logger.warning("vstream cannot pin memory (%s), so copies to the GPU are slower.", error)
 
     def close(self) -> None:
-        self._can_pin = False
-        if self._stream:
+        if self._stream is None:
+            return
+        with self._pinning, torch.cuda.device(self.device):
+            self._can_pin = False
             self._stream.synchronize()
-        self._in_flight.clear()
-        while self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(address(self._pinned.pop()))
+            self._in_flight.clear()
+            while self._pinned:
+                torch.cuda.cudart().cudaHostUnregister(address(self._pinned.pop()))
 
     def _copy(self, tensor: torch.Tensor, trainers: torch.cuda.Stream) -> torch.Tensor:
         assert self._stream is not None
         if tensor.is_cuda:  # decoded on the GPU, then stacked or mapped on the trainer's stream
             self._stream.wait_stream(trainers)
             tensor.record_stream(self._stream)
-        elif tensor.nbytes < LARGE_BYTES:  # from pageable memory it would wait for the large ones
-            tensor = tensor.pin_memory()
+        elif is_plain(tensor) and tensor.nbytes < LARGE_BYTES:
+            tensor = _pin(tensor)  # from pageable memory it would wait for the large ones
         return tensor.to(self.device, non_blocking=True)
 
     def _finish(self, batch: Any) -> Any:
@@ -141,4 +153,9 @@ def claim(tensor: torch.Tensor) -> torch.Tensor:
 
 def pinned(batch: Any) -> Any:
     """A copy in torch's own pinned memory, which knows when a user's copy from it is done."""
-    return map_tensors(batch, lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
+    return map_tensors(batch, lambda tensor: _pin(tensor) if is_plain(tensor) else tensor)
+
+
+def _pin(tensor: torch.Tensor) -> torch.Tensor:
+    is_expanded = 0 in tensor.stride()  # which torch cannot pin
+    return (tensor.contiguous() if is_expanded else tensor).pin_memory()

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,8 +17,16 @@ def map_named_tensors(
         return function(value, name)
     if isinstance(value, Mapping):
         items = {key: map_named_tensors(item, function, str(key)) for key, item in value.items()}
-        unchanged = type(value) is not dict and all(items[key] is value[key] for key in items)
-        return value if unchanged else items
+        if type(value) is dict:
+            return items
+        if all(items[key] is value[key] for key in items):
+            return value
+        if not isinstance(value, dict | UserDict):  # a copy of another kind may share its items
+            return items
+        same_kind = copy.copy(value)  # such as a tokenizer's output
+        for key, item in items.items():
+            same_kind[key] = item
+        return same_kind
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         changed = copy.copy(value)
         for field in dataclasses.fields(value):

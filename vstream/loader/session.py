@@ -49,7 +49,9 @@ class Session:
         pins = settings.pin_memory and not courier.overlaps and torch.cuda.is_available()
         on_batch = pinned if pins else lambda batch: batch
         shared = bool(workers) and spec.needs_processes
-        common = chain, Arena(shared=shared), Arena(courier.pin, shared=shared), tally
+        # Before Linux 5.9, a later fork would leave the GPU reading old pages of private memory.
+        outputs = Arena(courier.pin, shared=shared or courier.overlaps)
+        common = chain, Arena(shared=shared), outputs, tally
         self._on_threads = bool(workers) and not shared
         self._engine: Engine
         if shared:
@@ -70,7 +72,10 @@ class Session:
         """Start the next batch towards the GPU, if it is ready."""
         if not (self.courier.overlaps and ticket and ticket.futures and ticket.has_succeeded()):
             return None
-        return self.courier.send(ticket.result())
+        try:
+            return self.courier.send(ticket.result())
+        except Exception as error:  # it belongs to the next step, and this one is good
+            return Shipment(None, error=error)
 
     def end_loop(self) -> None:
         if self._steps:

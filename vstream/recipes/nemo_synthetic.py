@@ -69,8 +69,9 @@ def _draw(sample: Sample) -> Sample:
 @lru_cache(4)
 def _noise(rows: int, width: int, device: torch.device) -> torch.Tensor:
     """Each sample's text is a window on this, which is far cheaper than drawing it afresh."""
-    noise = torch.randn(rows + _NOISE_OFFSETS, width, generator=torch.Generator().manual_seed(0))
-    return noise.to(device, torch.bfloat16)
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(rows + _NOISE_OFFSETS, width, generator=generator, device="cpu")
+    return noise.bfloat16().to(device, non_blocking=True)
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ class Local(Engine):
 
     def run_one(self, record: Record) -> Outcome:
         with self._user_code():
-            return self._runner().samples([record], Memory())[0]
+            return self._map(record, self._runner().decode(record, Memory(), 0))
 
     def _runner(self) -> Runner:
         if not hasattr(self._runners, "own"):
@@ -112,11 +112,8 @@ class Local(Engine):
             jobs = (self._decode(work, span) for span in self._spans(work.step))
         with self._user_code():
             for number, (record, decoded) in enumerate(itertools.chain.from_iterable(jobs)):
-                if self._gpu and isinstance(decoded, Done):
-                    map_tensors(decoded.sample, claim)
-                work.settle(
-                    number, [record], [runner.map(record, decoded)], partial(self._run, work)
-                )
+                outcome = self._map(record, decoded)
+                work.settle(number, [record], [outcome], partial(self._run, work))
             batch = runner.join(work.done, work.step.item_lengths, self._memory(work))
         self.tally.add(**runner.seconds())
         return self._on_batch(batch)
@@ -124,7 +121,10 @@ class Local(Engine):
     def _run(
         self, work: Work, records: Sequence[Record], blocks: Sequence[Block], first: int
     ) -> list[Outcome]:
-        outcomes = self._runner().samples(records, self._memory(work, first))
-        if self._gpu:
-            map_tensors([done.sample for done in outcomes if isinstance(done, Done)], claim)
-        return outcomes
+        runner, memory = self._runner(), self._memory(work, first)
+        return [self._map(each, runner.decode(each, memory, n)) for n, each in enumerate(records)]
+
+    def _map(self, record: Record, decoded: Outcome) -> Outcome:
+        if self._gpu and isinstance(decoded, Done):
+            map_tensors(decoded.sample, claim)
+        return self._runner().map(record, decoded)

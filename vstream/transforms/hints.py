@@ -25,11 +25,11 @@ _BLUR_FACTORS = {"none": 1, "very_low": 4, "low": 4, "medium": 10, "high": 16, "
 
 def _each_frame(sample: Sample, make: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     """`make` maps one `[H, W, 3]` frame, without the bars of `fit="pad"`, to `[H, W, 3 or 1]`."""
-    pixels, (rows, columns) = sample["pixel_values"], geometry_of(sample).overlap()[1]
+    pixels, (rows, columns) = sample["pixel_values"].cpu(), geometry_of(sample).overlap()[1]
     hint = torch.zeros_like(pixels)
     for frame, out in zip(pixels[..., rows, columns], hint[..., rows, columns], strict=True):
-        out.copy_(make(torch.stack(frame.cpu().unbind(), -1)).permute(2, 0, 1))
-    return hint
+        out.copy_(make(torch.stack(frame.unbind(), -1)).permute(2, 0, 1))
+    return hint.to(sample["pixel_values"].device)
 
 
 def _measured_size(sample: Sample, rule: SizeRule | None) -> Size:
