@@ -39,7 +39,8 @@ class WebLoader:
         transform: Applied to each batch last, on `device`.
         batch_size: Must be None, as the dataset makes the batches.
         pin_memory: Pin batches that stay on the CPU. With a GPU `device` there is no need.
-        prefetch_factor: Batches in the making, for each worker.
+        prefetch_factor: Batches in the making, for each worker. While the trainer waits for a
+            slow one, the workers go up to 16 times as far, within `prefetch_bytes`.
         persistent_workers: Keep the workers from one loop to the next.
         multiprocessing_context: `"fork"` (the default on Linux), `"spawn"` or a context.
         read_ahead: Most bytes of undecoded samples to hold. Less makes reads shorter.

@@ -26,6 +26,16 @@ class Ticket(NamedTuple):
     def has_succeeded(self) -> bool:
         return all(future.done() and not future.exception() for future in self.futures)
 
+    def ends_within(self, seconds: float) -> bool:
+        """Wait that long for each job, and tell whether `result` would no longer wait."""
+        try:
+            for future in self.futures:
+                if future.exception(seconds):
+                    break
+        except TimeoutError:
+            return False
+        return True
+
     def cancel(self) -> None:
         for future in self.futures:
             future.cancel()

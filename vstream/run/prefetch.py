@@ -8,6 +8,9 @@ from vstream.batch.work import Policy
 from vstream.read.feed import Feed
 from vstream.run.engine import Engine, Ticket
 
+_PATIENCE_SECONDS = 0.02
+_MAX_STRETCH = 16  # times `Limits.steps`, since tiny batches would never reach the cap on bytes
+
 
 class Limits(NamedTuple):
     steps: int
@@ -27,9 +30,10 @@ class Prefetcher:
         return self
 
     def __next__(self) -> tuple[int, Ticket | None]:
-        self._top_up()
+        self._top_up(self._limits.steps)
         if not self._waiting:
             raise StopIteration
+        self._work_ahead_while_waiting()
         queue, ticket = self._waiting.popleft()
         if ticket:
             self._count -= 1
@@ -46,8 +50,15 @@ class Prefetcher:
         self._steps = iter(())
         self._feed.fetcher.close()
 
-    def _top_up(self) -> None:
-        while self._count <= self._limits.steps and self._size < self._limits.size:
+    def _work_ahead_while_waiting(self) -> None:
+        """While a slow step holds up the trainer, finished ones behind it make room for more."""
+        first, steps = self.peek(), self._limits.steps
+        while first and not first.ends_within(_PATIENCE_SECONDS):
+            finished = sum(ticket.has_succeeded() for _, ticket in self._waiting if ticket)
+            self._top_up(min(steps + finished, steps * _MAX_STRETCH))
+
+    def _top_up(self, steps: int) -> None:
+        while self._count <= steps and self._size < self._limits.size:
             if (step := next(self._steps, None)) is None:
                 return
             ticket = None

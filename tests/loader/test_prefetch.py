@@ -1,0 +1,51 @@
+"""How far the workers run ahead of the trainer."""
+
+import time
+
+import pytest
+
+import vstream
+from vstream import WebLoader
+
+
+def run_with_a_slow_first_sample(media, folder, until, seconds, **options):
+    """How many other samples are made while it waits, for `until` of them or for `seconds`."""
+    stored = vstream.Dataset(media).bucket(shape=(64, 64), frames=1)
+    keys = [sample["__key__"] for sample in stored]
+
+    def stall(sample):
+        if sample["__key__"] != keys[0]:
+            (folder / sample["__key__"]).touch()
+            return sample
+        deadline = time.monotonic() + seconds
+        while (made := len(list(folder.iterdir()))) < until and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return sample | {"made": made}
+
+    with WebLoader(stored.decode().map(stall), num_workers=2, **options) as loader:
+        samples = list(loader)
+    assert [sample["__key__"] for sample in samples] == keys
+    return samples[0]["made"]
+
+
+def test_one_slow_sample_does_not_idle_the_other_workers(media, tmp_path):
+    assert run_with_a_slow_first_sample(media, tmp_path, until=41, seconds=60) == 41
+
+
+def test_the_byte_cap_holds_meanwhile(media, tmp_path):
+    cap = {"prefetch_bytes": 10_000}
+    assert run_with_a_slow_first_sample(media, tmp_path, until=41, seconds=1, **cap) < 20
+
+
+@pytest.mark.parametrize("factor", [1, 3])
+def test_workers_wait_for_a_slow_trainer(media, tmp_path, factor):
+    def note(sample):
+        (tmp_path / sample["__key__"]).touch()
+        return sample
+
+    dataset = vstream.Dataset(media).map(note)
+    with WebLoader(dataset, num_workers=1, prefetch_factor=factor) as loader:
+        samples = iter(loader)
+        next(samples)
+        time.sleep(0.5)
+        assert len(list(tmp_path.iterdir())) <= 1 + factor
