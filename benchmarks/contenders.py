@@ -15,6 +15,7 @@ from functools import partial
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils.data import DataLoader, default_collate
 
 import vstream
@@ -204,6 +205,33 @@ def floor(work, files, workers):
     return data_loader(Mapped(files.loose, load), workers, batch_size=work.batch)
 
 
+def safetensors_files(work, files, workers):
+    """The usual way with latents: loose files in a DataLoader."""
+    from safetensors.torch import load_file
+
+    def load(key, path, _):
+        return key, load_file(path)["latent"]
+
+    return data_loader(Mapped(files.loose, load), workers, batch_size=work.batch)
+
+
+def read_and_verify(work, files, workers):
+    """The least that a loader with checksums does: read into two batches in turn, and hash."""
+    slots = np.ones((2 * work.batch, files.loose[0][1].stat().st_size), np.uint8)
+
+    def load(number):
+        (key, path, _), slot = files.loose[number], slots[number % len(slots)]
+        with path.open("rb", buffering=0) as file:
+            file.readinto(slot)
+        return [key], xxhash.xxh3_64_intdigest(slot)
+
+    def epoch():
+        with ThreadPoolExecutor(workers) as pool:
+            yield from pool.map(load, range(len(files.loose)))
+
+    return epoch
+
+
 def plain_read(work, files, workers):
     """Each loose file read into memory, on as many threads as there are workers."""
 
@@ -226,5 +254,7 @@ CONTENDERS = {
     "wds, no workers": lambda work, files, _: webdataset_with(None, work, files, 0),
     "energon": energon,
     "floor": floor,
+    "safetensors": safetensors_files,
     "plain read": plain_read,
+    "read+verify": read_and_verify,
 }

@@ -8,6 +8,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
 
+import numpy as np
 import psutil
 
 _epoch = None
@@ -64,19 +65,22 @@ def _release():
 
 
 def _collect():
-    import torch
-
     keys, pixels, began, first = [], {}, time.perf_counter(), None
     for batch_keys, values in _epoch():
         first = first or time.perf_counter() - began
         keys += batch_keys
-        if isinstance(values, torch.Tensor) and values.ndim == 5 and values.shape[2] == 3:
-            for key, value in zip(batch_keys, values, strict=True):
-                if key.startswith("0-0-"):
-                    some = value[..., ::5, ::5].cpu()
-                    some = (some.float() + 1) * 127.5 if some.is_floating_point() else some.float()
-                    pixels[key] = some.numpy()
+        if isinstance(values, list) or getattr(values, "ndim", 0) == 5:  # bounds give no samples
+            pairs = zip(batch_keys, values, strict=True)
+            pixels |= {key: _levels(value) for key, value in pairs if key.startswith("0-0-")}
     return keys, pixels, first
+
+
+def _levels(value):
+    """A part of a sample, on a scale of 0 to 255."""
+    if isinstance(value, bytes):
+        return np.frombuffer(value, np.uint8)[::500].astype(np.float32)
+    some = value[..., ::5, ::5].cpu()
+    return ((some.float() + 1) * 127.5 if some.is_floating_point() else some.float()).numpy()
 
 
 def _tree_cpu():

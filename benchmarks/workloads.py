@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 VIDEO_PEERS = ("usual", "wds+decord", "wds+torchcodec", "energon")
+LATENT_PEERS = ("safetensors", "plain read", "read+verify")
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,9 @@ WORKLOADS = {
         "JPEG photos to 256x256", "photos", ("wds+pillow", "energon"), 32, 48, (256, 256)
     ),
     "small": Workload("10 KB samples, no decoding", "small", ("wds", "wds, no workers"), 256, 4),
-    "latents": Workload("Latents of 4 MB", "latents", ("plain read",), 4, 8),
+    "latents": Workload("Latents of 4 MB", "latents", LATENT_PEERS, 4, 8),
     "cold-latents": Workload(
-        "Latents of 4 MB, from the disk", "latents", ("plain read",), 4, 8, cold=True
+        "Latents of 4 MB, from the disk", "latents", LATENT_PEERS, 4, 8, cold=True
     ),
 }
 

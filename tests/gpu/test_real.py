@@ -1,3 +1,5 @@
+"""The loader on a real GPU, and without one."""
+
 import random
 
 import pytest
