@@ -181,6 +181,34 @@ def test_a_fault_of_the_gpu_is_not_blamed_on_the_sample(gpu, clips, monkeypatch)
     assert loader.stats()["failures"] == 0
 
 
+def test_the_byte_cap_counts_all_that_waits_on_the_gpu(gpu, media, monkeypatch):
+    """Without `.bucket`, only decoding tells how large a clip is: here, 230 KB or more."""
+    surfaces, calls = nvdec.Session.surfaces, []
+
+    def first_is_slow(*arguments):
+        calls.append(None)
+        time.sleep(1.5 if len(calls) == 1 else 0)
+        return surfaces(*arguments)
+
+    monkeypatch.setattr(nvdec.Session, "surfaces", first_is_slow)
+    videos = vstream.Dataset(media).subset(range(12)).decode(decoder="cuda")
+    options = {"num_workers": 2, "prefetch_factor": 1, "prefetch_bytes": "300KB"}
+    with WebLoader(videos, device="cuda", **options) as loader:
+        next(iter(loader))
+        assert len(calls) < 9
+
+
+def test_the_sessions_of_ended_threads_are_freed(gpu, clips, monkeypatch):
+    sessions, start = weakref.WeakSet(), nvdec.Session.__init__
+    monkeypatch.setattr(nvdec.Session, "__init__", lambda s, *a: sessions.add(s) or start(s, *a))
+    samples = clips.decode(decoder="cuda").random_access()
+    for _ in range(3):
+        thread = threading.Thread(target=samples.__getitem__, args=[0])
+        thread.start()
+        thread.join()
+    assert len(sessions) == 1
+
+
 def test_a_fork_does_not_destroy_the_sessions(gpu, clips, monkeypatch, tmp_path):
     start = nvdec.Session.__init__
 

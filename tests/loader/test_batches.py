@@ -303,3 +303,29 @@ def test_what_a_map_prints_is_not_lost(media, tmp_path, monkeypatch):
         monkeypatch.setattr("sys.stdout", log)
         list(WebLoader(vstream.Dataset(media).map(lambda s: print("seen") or s), num_workers=1))
     assert (tmp_path / "log").read_text().count("seen") == 42
+
+
+class Attributes(dict):
+    def __init__(self, items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Named(dict):
+    def __init__(self, name, **items):
+        super().__init__(items)
+
+
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [
+        (Attributes, Attributes),
+        (collections.UserDict, collections.UserDict),
+        (lambda batch: collections.defaultdict(list, batch), dict),
+        (lambda batch: Named("a batch", **batch), dict),
+    ],
+)
+def test_a_mapping_keeps_its_type_where_it_can_be_rebuilt(dataset, make, kind):
+    batch = next(iter(WebLoader(dataset.batch(2).map(make), num_workers=0, dtype=torch.float32)))
+    assert (type(batch), batch["pixel_values"].dtype) == (kind, torch.float32)
+    assert getattr(batch, "pixel_values", batch["pixel_values"]) is batch["pixel_values"]

@@ -1,5 +1,6 @@
 """How far the workers run ahead of the trainer."""
 
+import threading
 import time
 
 import pytest
@@ -8,7 +9,7 @@ import vstream
 from vstream import WebLoader
 
 
-def run_with_a_slow_first_sample(media, folder, until, seconds, **options):
+def run_with_a_slow_first_sample(media, folder, until, seconds, ballast=0, **options):
     """How many other samples are made while it waits, for `until` of them or for `seconds`."""
     stored = vstream.Dataset(media).bucket(shape=(64, 64), frames=1)
     keys = [sample["__key__"] for sample in stored]
@@ -16,7 +17,7 @@ def run_with_a_slow_first_sample(media, folder, until, seconds, **options):
     def stall(sample):
         if sample["__key__"] != keys[0]:
             (folder / sample["__key__"]).touch()
-            return sample
+            return sample | {"ballast": bytes(ballast)}
         deadline = time.monotonic() + seconds
         while (made := len(list(folder.iterdir()))) < until and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -32,8 +33,9 @@ def test_one_slow_sample_does_not_idle_the_other_workers(media, tmp_path):
     assert run_with_a_slow_first_sample(media, tmp_path, until=41, seconds=60) == 41
 
 
-def test_the_byte_cap_holds_meanwhile(media, tmp_path):
-    cap = {"prefetch_bytes": 10_000}
+@pytest.mark.parametrize(("limit", "ballast"), [(10_000, 0), (5_000_000, 1_000_000)])
+def test_the_byte_cap_holds_meanwhile(media, tmp_path, limit, ballast):
+    cap = {"prefetch_bytes": limit, "ballast": ballast}
     assert run_with_a_slow_first_sample(media, tmp_path, until=41, seconds=1, **cap) < 20
 
 
@@ -49,3 +51,12 @@ def test_workers_wait_for_a_slow_trainer(media, tmp_path, factor):
         next(samples)
         time.sleep(0.5)
         assert len(list(tmp_path.iterdir())) <= 1 + factor
+
+
+def test_closing_during_the_wait_says_so(media):
+    loader = WebLoader(vstream.Dataset(media).map(lambda _: time.sleep(60)), num_workers=1)
+    closer = threading.Timer(1, loader.close)
+    closer.start()
+    with pytest.raises(vstream.VstreamError, match="loader was closed"):
+        next(iter(loader))
+    closer.join()

@@ -45,6 +45,7 @@ class Work:
     def forget_samples(self) -> None:
         """Once they are joined, so that a waiting batch holds only its own memory."""
         self._done.clear()
+        self.step.forget_reads()
         self.slots = None
 
     def settle(

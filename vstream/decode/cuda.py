@@ -40,9 +40,8 @@ class CudaDecoder:
         # New threads start on GPU 0, so "the current one" must be settled here.
         index = torch.cuda.current_device() if device.index is None else device.index
         self.device = torch.device("cuda", index)
-        self._local = threading.local()
-        # A fork clears the other threads' locals, and the child must not destroy their sessions.
-        self._workers: list[_Worker] = []
+        # Not thread-local: a fork clears those, and the child must not destroy any session.
+        self._workers: dict[threading.Thread, _Worker] = {}
         self._lock = threading.Lock()
 
     def decode(self, data: Bytes, frames: Sequence[int], geometry: Geometry) -> torch.Tensor | None:
@@ -69,17 +68,20 @@ class CudaDecoder:
     def close(self) -> None:
         """Free every thread's sessions, once its current clip is done."""
         with self._lock:
-            workers = list(self._workers)
+            workers = list(self._workers.values())
         for worker in workers:
             worker.close()
 
     def _worker(self) -> "_Worker":
-        worker: _Worker | None = getattr(self._local, "worker", None)
-        if worker is None:
-            worker = self._local.worker = _Worker(self._nvc, self.device)
-            with self._lock:
-                self._workers.append(worker)
-        return worker
+        own = threading.current_thread()
+        with self._lock:
+            if own not in self._workers:
+                worker = _Worker(self._nvc, self.device)
+                alive = {
+                    thread: each for thread, each in self._workers.items() if thread.is_alive()
+                }
+                self._workers = alive | {own: worker}
+            return self._workers[own]
 
 
 class _Worker:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -21,12 +22,7 @@ def map_named_tensors(
             return items
         if all(items[key] is value[key] for key in items):
             return value
-        if not isinstance(value, dict | UserDict):  # a copy of another kind may share its items
-            return items
-        same_kind = copy.copy(value)  # such as a tokenizer's output
-        for key, item in items.items():
-            same_kind[key] = item
-        return same_kind
+        return _of_the_same_kind(value, items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         changed = copy.copy(value)
         for field in dataclasses.fields(value):
@@ -44,3 +40,27 @@ def map_named_tensors(
 
 def map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     return map_named_tensors(value, lambda tensor, _: function(tensor))
+
+
+def tensor_bytes(value: Any) -> int:
+    sizes: list[int] = []
+
+    def measure(tensor: torch.Tensor) -> torch.Tensor:
+        sizes.append(tensor.numel() * tensor.itemsize)
+        return tensor
+
+    map_tensors(value, measure)
+    return sum(sizes)
+
+
+def _of_the_same_kind(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:
+    """`items` in the type of `mapping`, if that can be made of them; else as they are."""
+    if isinstance(mapping, UserDict):  # such as a tokenizer's output, which has other fields too
+        copied = copy.copy(mapping)
+        copied.data = items
+        return copied
+    with suppress(TypeError):
+        rebuilt: Mapping[Any, Any] = type(mapping)(items)  # type: ignore[call-arg]
+        if rebuilt.keys() == items.keys():
+            return rebuilt
+    return items

@@ -43,7 +43,7 @@ class WebLoader:
             slow one, the workers go up to 16 times as far, within `prefetch_bytes`.
         persistent_workers: Keep the workers from one loop to the next.
         multiprocessing_context: `"fork"` (the default on Linux), `"spawn"` or a context.
-        read_ahead: Most bytes of undecoded samples to hold. Less makes reads shorter.
+        read_ahead: Most bytes to read ahead of the batches in the making. Less shortens reads.
         prefetch_bytes: Most bytes of batches in the making: by default 256 MiB for each worker,
             and 1 GiB at least.
     """

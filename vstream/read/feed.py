@@ -63,6 +63,10 @@ class Step:
             record, blocks = read_one(feed.catalog, feed.plan, one, feed.only, feed.fetcher)
             yield record._replace(is_replacement=True), blocks
 
+    def forget_reads(self) -> None:
+        """Keep only the counts, so that the windows can be freed."""
+        self._slices = []
+
     def _within(self, start: int, stop: int) -> Iterator[Slice]:
         before = 0
         for window, first, last in self._slices:

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
@@ -19,7 +20,7 @@ from vstream.batch.memory import Memory
 from vstream.batch.seeding import generators_kept
 from vstream.batch.work import Policy, Work
 from vstream.device.courier import claim
-from vstream.device.tree import map_tensors
+from vstream.device.tree import map_tensors, tensor_bytes
 from vstream.plan.buckets import Bucket
 from vstream.read.feed import Step
 from vstream.read.record import Record
@@ -48,23 +49,24 @@ class Local(Engine):
         self._on_batch, self._runners, self._gpu = on_batch, threading.local(), None
         if chain.on_gpu:
             self._gpu = GpuDecoder(device or torch.device("cuda"), tally)
-        # One thread for small samples, and all for the others. They start when first needed.
-        self._pools = [ThreadPoolExecutor(n, "vstream-decode") for n in (1, threads) if threads]
+        self._threads = ThreadPoolExecutor(threads, "vstream-decode") if threads else None
+        self._one_thread = ThreadPoolExecutor(1, "vstream-decode")  # started when first needed
+        self._largest: defaultdict[int, int] = defaultdict(int)  # bytes a sample, for each queue
 
     def submit(self, step: Step, bucket: Bucket, policy: Policy) -> Ticket:
         work = self._begin(step, bucket, policy)
-        size = step.size + work.slot_size * step.samples
         futures = []
-        if self._pools:
-            pool = self._pools[bool(self._gpu) or step.size >= _PARALLEL_BYTES * step.samples]
-            futures = [pool.submit(self._decode, work, span) for span in self._spans(step)]
-        if self._gpu and bucket.data_type == "video":
-            size += 3 * bucket.frames * bucket.height * bucket.width * step.samples
+        if self._threads:
+            is_small = not self._gpu and step.size < _PARALLEL_BYTES * step.samples
+            threads = self._one_thread if is_small else self._threads
+            futures = [threads.submit(self._decode, work, span) for span in self._spans(step)]
+        pixels = 3 * bucket.frames * bucket.height * bucket.width if self._gpu else 0
+        size = step.size + max(work.slot_size, pixels, self._largest[step.queue]) * step.samples
         return Ticket(work, size, futures, partial(self._finish, work, futures))
 
     def close(self) -> None:
-        for pool in self._pools:
-            pool.shutdown(cancel_futures=True)
+        for threads in filter(None, (self._threads, self._one_thread)):
+            threads.shutdown(cancel_futures=True)
         if self._gpu:
             self._gpu.close()
 
@@ -95,7 +97,10 @@ class Local(Engine):
             (record._replace(members={}), runner.decode(record, memory, number))
             for number, record in zip(span, records, strict=True)
         ]
-        self._main_sizes[work.step.queue] = memory.main_size
+        queue, (_, last) = work.step.queue, decoded[-1]
+        self._main_sizes[queue] = memory.main_size
+        if isinstance(last, Done):
+            self._largest[queue] = max(self._largest[queue], tensor_bytes(last.sample))
         self.tally.add(**runner.seconds())
         return decoded
 

@@ -62,6 +62,7 @@ class Pool(Engine):
         self._workers: list[WorkerProcess | None] = [None] * workers
         self._seconds: dict[int, float] = {}  # a sample, for each queue
         self._scratch: defaultdict[tuple[str, int], int] = defaultdict(int)  # bytes a sample
+        self._pickled: defaultdict[int, int] = defaultdict(int)  # the same, not in shared memory
         self._joiner = Runner(Chain(packing=chain.packing, batched=chain.batched))
         try:
             # All are started before any read, so that no fork copies a lock in use.
@@ -83,6 +84,7 @@ class Pool(Engine):
             self._jobs.put(partial(self._fill, assembly, *span))
         # What the samples hold beside their slots is there twice while they are stacked.
         extra = 2 * self._scratch["samples", step.queue] + self._scratch["join", step.queue]
+        extra += self._pickled[step.queue]
         if self.chain.has_user_code and step.queue not in self._seconds:
             extra = 2 * _FLOAT_BYTES * work.slot_size  # until it is known, expect float pixels
         size = step.size + (work.slot_size + extra) * step.samples
@@ -212,6 +214,7 @@ class Pool(Engine):
             raise
         self.tally.add(**answer.seconds)
         self._scratch[key] = max(self._scratch[key], -(-answer.scratch_wanted // count))
+        self._pickled[key[1]] = max(self._pickled[key[1]], len(answer.result.pickled) // count)
         if method == "samples":
             self._main_sizes[work.step.queue] = answer.main_size
             seconds = max(sum(answer.seconds.values()) / count, 1e-6)

@@ -33,9 +33,9 @@ class Prefetcher:
         self._top_up(self._limits.steps)
         if not self._waiting:
             raise StopIteration
-        self._work_ahead_while_waiting()
         queue, ticket = self._waiting.popleft()
         if ticket:
+            self._work_ahead_of(ticket)
             self._count -= 1
             self._size -= ticket.size
         return queue, ticket
@@ -50,11 +50,12 @@ class Prefetcher:
         self._steps = iter(())
         self._feed.fetcher.close()
 
-    def _work_ahead_while_waiting(self) -> None:
+    def _work_ahead_of(self, slow: Ticket) -> None:
         """While a slow step holds up the trainer, finished ones behind it make room for more."""
-        first, steps = self.peek(), self._limits.steps
-        while first and not first.ends_within(_PATIENCE_SECONDS):
-            finished = sum(ticket.has_succeeded() for _, ticket in self._waiting if ticket)
+        steps = self._limits.steps
+        while not slow.ends_within(_PATIENCE_SECONDS):
+            behind = list(self._waiting)  # a signal handler may close the loader meanwhile
+            finished = sum(ticket.has_succeeded() for _, ticket in behind if ticket)
             self._top_up(min(steps + finished, steps * _MAX_STRETCH))
 
     def _top_up(self, steps: int) -> None:

@@ -198,9 +198,9 @@ class Store:
 def _read_local(extent: Extent, out: memoryview) -> memoryview:
     filled = 0
     with _local_errors(f"sample {extent.key_of(0)!r} of {extent.url}"), _opened(extent.url) as file:
-        while count := len(out) - filled and os.preadv(
-            file, [out[filled:]], extent.offset + filled
-        ):
+        while filled < len(out):
+            if not (count := os.preadv(file, [out[filled:]], extent.offset + filled)):
+                break
             filled += count
     return out[:filled]
 
