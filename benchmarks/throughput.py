@@ -86,7 +86,10 @@ def table(result):
             "" if figures["mean_difference"] is None else f"{figures['mean_difference']:.1f}",
             f"{ours / figures['samples_per_second']:.2f}",
         )
-    shown.caption = "CPU time is for one sample. The ratio is the first row's rate over this row's."
+    shown.caption = (
+        "CPU time is for one sample. Levels off is the mean difference from the first row's "
+        "samples, of 255. The ratio is the first row's rate over this row's."
+    )
     return shown
 
 
@@ -94,7 +97,8 @@ def chart(results, path):
     from matplotlib.figure import Figure
 
     rows = -(-len(results) // 2)
-    figure = Figure(figsize=(10, 2.1 * rows), layout="constrained")
+    figure = Figure(figsize=(10, 0.3 + 2.1 * rows), layout="constrained")
+    figure.suptitle("Samples a second")
     for number, result in enumerate(results.values(), 1):
         axes = figure.add_subplot(rows, 2, number)
         rates = {name: c["samples_per_second"] for name, c in result["contenders"].items()}
@@ -102,7 +106,7 @@ def chart(results, path):
         colours = ["#2a6fdb" if name.startswith("vstream") else "#b4b9c2" for name in rates]
         bars = axes.barh(list(rates), list(rates.values()), color=colours)
         axes.bar_label(bars, [f"{r:,.{int(r < 100)}f}" for r in rates.values()], padding=3)
-        axes.set_title(f"{result['title']}: samples/s", fontsize=10, loc="left")
+        axes.set_title(result["title"], fontsize=10, loc="left")
         axes.set(xticks=[], xlim=(0, 1.2 * max(rates.values())), frame_on=False)
         axes.invert_yaxis()
     figure.savefig(path, dpi=90)
@@ -123,18 +127,43 @@ def setting(options):
     return found | {"cores": os.cpu_count(), "workers": options.workers, "data": data}
 
 
-def main():
+def parse_options():
+    """A run takes minutes, so all that could be wrong is refused before it."""
+    peers = list(dict.fromkeys(name for work in WORKLOADS.values() for name in work.contenders))
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=Path, help="a folder with clips/ and photos/")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--only", nargs="+", help="the contenders to run beside vstream")
-    parser.add_argument("--gpu", action="store_true", help="NVDEC on 4 cores beside our CPU path")
-    parser.add_argument("--workers", type=int, default=os.cpu_count())
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--scale", type=float, default=1, help="multiplies the samples in an epoch")
-    parser.add_argument("--out", type=Path, default=Path("throughput"), help="for .json and .png")
+    add = parser.add_argument
+    add("--data", type=Path, help="a folder with clips/ and photos/")
+    add("--workloads", nargs="+", choices=WORKLOADS, help="by default, all")
+    add("--only", nargs="+", choices=peers, help="the contenders to run beside vstream")
+    add("--gpu", action="store_true", help="NVDEC on 4 cores beside our CPU path, for video")
+    add("--workers", type=int, default=os.cpu_count())
+    add("--repeats", type=int, default=3)
+    add("--scale", type=float, default=1, help="multiplies the samples in an epoch")
+    add("--out", type=Path, default=Path("throughput"), help="writes OUT.json and OUT.png")
     options = parser.parse_args()
 
+    options.workloads = options.workloads or (["short", "long"] if options.gpu else list(WORKLOADS))
+    for name in ("workers", "repeats", "scale"):
+        if getattr(options, name) <= 0:
+            parser.error(f"--{name} must be above 0; got {getattr(options, name)}")
+    if options.data and not options.data.is_dir():
+        parser.error(f"--data {options.data} is not a folder")
+    if options.out.is_dir():
+        options.out /= "throughput"
+    if not os.access(options.out.parent, os.W_OK):
+        parser.error(f"--out {options.out}: cannot write in the folder {options.out.parent}")
+    if options.gpu:
+        import torch
+
+        if not torch.cuda.is_available():
+            parser.error(f"--gpu needs an NVIDIA GPU, and PyTorch {torch.__version__} finds none")
+        if options.only:
+            parser.error("--gpu runs its own two contenders, so leave --only out")
+    return options
+
+
+def main():
+    options = parse_options()
     console, results = Console(width=120), {}
     with tempfile.TemporaryDirectory() as scratch:
         if options.data is None:
@@ -149,8 +178,8 @@ def main():
         print(f"vstream on prepared shards is {ratio:.1f} times the usual loader on the originals.")
     document = {"setting": setting(options), "workloads": results}
     print(document["setting"])
-    options.out.with_suffix(".json").write_text(json.dumps(document, indent=1) + "\n")
-    chart(results, options.out.with_suffix(".png"))
+    Path(f"{options.out}.json").write_text(json.dumps(document, indent=1) + "\n")
+    chart(results, f"{options.out}.png")
 
 
 if __name__ == "__main__":

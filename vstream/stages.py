@@ -22,12 +22,13 @@ from vstream.base.units import parse_size
 from vstream.batch.chain import Collate
 from vstream.batch.collate import collate as default_collate
 from vstream.batch.memory import Memory
-from vstream.batch.sample import ALIGNED, Decoding, Fit, Sample, SampleDecoder
+from vstream.batch.sample import Decoding, Fit, Sample, SampleDecoder
 from vstream.dataset import options
 from vstream.dataset.spec import BatchSize
 from vstream.decode.interface import VideoDecoder
 from vstream.errors import SampleError
 from vstream.foreign.describe import describe, examine
+from vstream.format.members import ALIGNED
 from vstream.index.table import Chunk
 from vstream.plan.assign import Bucketing, Sorter
 from vstream.plan.buckets import Bucket

@@ -67,7 +67,7 @@ def pack(
         int | None, _option("With --transcode: frames from one keyframe to the next. Default: 16.")
     ] = None,
     quality: Annotated[
-        float | None, _option("With --transcode: the least PSNR, in dB. Default: 38.")
+        float | None, _option("With --transcode: the PSNR to reach, in dB. Default: 38.")
     ] = None,
     workers: Annotated[int | None, _option("Processes. Default: one a core.", min=1)] = None,
     timeout: Annotated[

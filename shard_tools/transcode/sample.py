@@ -8,10 +8,18 @@ from dataclasses import dataclass
 from shard_tools.transcode.photo import transcode_photo
 from shard_tools.transcode.settings import Settings
 from shard_tools.transcode.video import transcode_video
+from vstream.decode.image_file import open_image
+from vstream.decode.interface import MediaInfo
 from vstream.decode.members import gunzip
 from vstream.decode.probe import probe
 from vstream.errors import SampleError
-from vstream.format.members import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, extension
+from vstream.format.members import (
+    ALIGNED,
+    IMAGE_EXTENSIONS,
+    VIDEO_EXTENSIONS,
+    extension,
+    field_name,
+)
 
 _MEDIA = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
 
@@ -26,20 +34,19 @@ class Transcoded:
 def transcode_sample(members: dict[str, bytes], main: str, settings: Settings) -> Transcoded:
     """Prepare a sample, or raise `SampleError`. The same input gives the same bytes.
 
-    Every video keeps the frame positions that the main one keeps. A sample whose main member is
+    Aligned videos keep the frame positions that the main one keeps. A sample whose main member is
     not an image or video is left alone, since its media may have to match a tensor.
     """
     if extension(main) not in _MEDIA:
         return Transcoded(members, main, None)
     with _naming(main):
         info = probe(_content(main, members[main]))
-    step = settings.step_for(info.fps) if info.type == "video" else None
 
     prepared: dict[str, bytes] = {}
     new_main, main_psnr = main, None
     for name, data in members.items():
         with _naming(name):
-            new_name, data, psnr = _prepare(name, data, step, settings, is_main=name == main)
+            new_name, data, psnr = _prepare(name, data, info, settings, is_main=name == main)
         if new_name != name and (new_name in members or new_name in prepared):
             raise SampleError(f"member {name!r} would become {new_name!r}, which exists; rename it")
         prepared[new_name] = data
@@ -49,7 +56,7 @@ def transcode_sample(members: dict[str, bytes], main: str, settings: Settings) -
 
 
 def _prepare(
-    name: str, data: bytes, step: float | None, settings: Settings, *, is_main: bool
+    name: str, data: bytes, main: MediaInfo, settings: Settings, *, is_main: bool
 ) -> tuple[str, bytes, float | None]:
     if extension(name) not in _MEDIA:
         return name, data, None
@@ -58,14 +65,24 @@ def _prepare(
     size = info.height, info.width
     stem = "".join(name.removesuffix(".gz").rpartition(".")[:2])
     if info.type == "video":
-        data, psnr = transcode_video(content, info, step or settings.step_for(info.fps), settings)
+        is_aligned = field_name(name)[0] in ALIGNED or info.frames == main.frames
+        step = settings.step_for(main.fps if is_aligned and main.type == "video" else info.fps)
+        data, psnr = transcode_video(content, info, step, settings)
         return stem + "mp4", data, psnr
     if settings.size_for(size) == size and not info.hdr:
+        return name, data, None
+    if not is_main and not info.hdr and _holds_measurements(content):
         return name, data, None
     # WebP and its kin may be lossless, which matters for a mask or a depth map.
     lossless = not is_main and info.codec != "jpeg"
     data, suffix, psnr = transcode_photo(content, info, settings, lossless=lossless)
     return stem + suffix, data, psnr
+
+
+def _holds_measurements(data: bytes) -> bool:
+    """Whether it is one channel of more than 8 bits, such as depth, which 8 bits would ruin."""
+    with open_image(data) as image:
+        return image.mode[0] in "IF"
 
 
 def _content(name: str, data: bytes) -> bytes:

@@ -9,7 +9,7 @@ class Settings:
     short_side: int | None = None  # the most pixels on the shorter side; None keeps the size
     fps: float | None = None  # the most frames a second; None keeps every frame
     keyframe_interval: int = 16
-    quality: float = 38  # the least PSNR against the resized original, in dB
+    quality: float = 38.0  # the PSNR to reach against the resized original, in dB
 
     def __post_init__(self) -> None:
         if self.short_side is not None:

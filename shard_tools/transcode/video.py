@@ -43,7 +43,7 @@ def transcode_video(
     data: bytes, info: MediaInfo, step: float, settings: Settings
 ) -> tuple[bytes, float]:
     """An MP4 of the frames nearest to positions 0, `step`, 2 `step`, ..., and its PSNR."""
-    size = settings.size_for((info.height, info.width))
+    size = _size_to_store(data, info, settings)
     rate = max(Fraction(info.fps / step).limit_denominator(1001), Fraction(1, 1001))
     # Most footage passes at once. Fine coloured detail needs full chroma, and noise more bits.
     quantiser = round(_PSNR_AT_QUANTISER_0 - settings.quality)
@@ -57,6 +57,17 @@ def transcode_video(
         if psnr >= settings.quality:
             break
     return result, psnr
+
+
+def _size_to_store(data: bytes, info: MediaInfo, settings: Settings) -> tuple[int, int]:
+    """A side that is stretched to square pixels may as well be even, which allows 4:2:0."""
+    shown = info.height, info.width
+    if (size := settings.size_for(shown)) != shown:
+        return size
+    with open_video(data) as video:
+        coded = video.stream.codec_context.height, video.stream.codec_context.width
+    height, width = (side if side in coded else max(2, side - side % 2) for side in shown)
+    return height, width
 
 
 def _encode(

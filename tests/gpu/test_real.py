@@ -20,8 +20,9 @@ def on_cpu(batches):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_missing_gpu_is_refused(dataset, media):
-    with pytest.raises(ValueError, match="finds no GPU"):
-        WebLoader(dataset, device="cuda")
+    for device in ("cuda", 0):
+        with pytest.raises(ValueError, match="finds no GPU"):
+            WebLoader(dataset, device=device)
     with pytest.raises(ValueError, match='Use decoder="pyav"'):
         next(iter(WebLoader(vstream.Dataset(media).decode(decoder="cuda"))))
 

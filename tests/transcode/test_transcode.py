@@ -130,6 +130,35 @@ def test_aligned_members_keep_the_same_frames_and_size():
     assert (result.members["txt"], result.members["control.txt"]) == (b"a caption", b"poses")
 
 
+def test_a_video_that_is_not_aligned_goes_by_its_own_rate():
+    members = {
+        "mp4": make_video(12, 64, 96, fps=30),
+        "flow.mp4": make_video(12, 64, 96, fps=8),
+        "reference.mp4": make_video(9, 64, 96, fps=15),
+    }
+    prepared = transcode_sample(members, "mp4", Settings(fps=10)).members
+    assert numbers(prepared["mp4"]) == numbers(prepared["flow.mp4"]) == [0, 3, 6, 9]
+    assert numbers(prepared["reference.mp4"]) == [0, 2, 3, 5, 6, 8]
+    assert probe(prepared["reference.mp4"]).fps == 10
+
+
+def test_depth_keeps_its_bits():
+    depth = io.BytesIO()
+    Image.fromarray(np.arange(64 * 96, dtype=np.uint16).reshape(64, 96)).save(depth, "PNG")
+    members = {"jpg": make_image(64, 96), "depth.png": depth.getvalue()}
+    prepared = transcode_sample(members, "jpg", Settings(short_side=32)).members
+    assert (probe(prepared["jpg"]).height, prepared["depth.png"]) == (32, members["depth.png"])
+
+
+@pytest.mark.parametrize("rotation", [0, 90])
+def test_square_pixels_do_not_cost_the_fast_chroma_layout(rotation):
+    data = encode(np.full((3, 48, 64, 3), 90, np.uint8), pixel_aspect="4/3", rotation=rotation)
+    assert {probe(data).height, probe(data).width} == {48, 85}
+    with av.open(io.BytesIO(prepare(data)[0])) as container:
+        frame = next(container.decode(video=0))
+    assert ({frame.height, frame.width}, frame.format.name) == ({48, 84}, "yuv420p")
+
+
 @pytest.mark.parametrize("interval", [1, 7, 16])
 def test_keyframe_interval(interval):
     data, _ = prepare(encode(pan(40)), keyframe_interval=interval)

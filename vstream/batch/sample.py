@@ -31,7 +31,6 @@ Size = tuple[int, int]
 Fit = Callable[[Size, Bucket, tuple[float, float]], Geometry]
 Allocate = Callable[[int], ByteArray]
 
-ALIGNED = ("control", "mask", "depth", "pose", "edge", "seg", "normal", "hdmap", "lidar")
 # Sides rounded to a multiple of 16 or 32 change the ratio by less than this.
 _ALIGNED_RATIO_TOLERANCE = 1.05
 

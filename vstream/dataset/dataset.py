@@ -14,13 +14,14 @@ from torch.utils.data import IterableDataset
 from vstream.base import checks
 from vstream.batch.chain import Collate, Map
 from vstream.batch.decoders import DECODERS
-from vstream.batch.sample import ALIGNED, Decoding, Fit
+from vstream.batch.sample import Decoding, Fit
 from vstream.dataset import options
 from vstream.dataset.direct import SharedEpoch, iterate, with_place_fixed
 from vstream.dataset.habits import refuse_habit
 from vstream.dataset.random_access import RandomAccess
 from vstream.dataset.spec import BatchSize, Spec
 from vstream.decode.interface import VideoDecoder
+from vstream.format.members import ALIGNED
 from vstream.index.catalog import Catalog, Part
 from vstream.index.selectors import Filter, Holdout
 from vstream.index.sources import Source, open_indexes

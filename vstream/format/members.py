@@ -40,6 +40,8 @@ TENSOR_EXTENSIONS = frozenset(["safetensors", "npy", "npz", "pt", "pth"])
 
 CAPTION = "txt"
 COLUMNS = "json"
+# Unless the user says otherwise, these share the frames and geometry of the main member.
+ALIGNED = ("control", "mask", "depth", "pose", "edge", "seg", "normal", "hdmap", "lidar")
 
 
 def extension(member: str) -> str:

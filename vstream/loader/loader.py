@@ -72,7 +72,8 @@ class WebLoader:
             raise ValueError(f"dtype must be None or a float type of torch; got {dtype!r}")
         if transform is not None:
             checks.function("transform", transform)
-        target = None if device is None else torch.device(device)
+        no_gpu = isinstance(device, int) and not torch.accelerator.is_available()
+        target = None if device is None else torch.device("cuda" if no_gpu else device)
         if target and target.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(
                 f"device is {device!r}, and torch finds no GPU; leave it out for the CPU"
