@@ -243,3 +243,14 @@ def test_transforms_take_pixels_on_the_gpu(gpu, media, transform):
     images = vstream.Dataset(media).subset(range(14, 18)).bucket(shape=(32, 48), fit="pad")
     on_gpu, expected = (images.decode(decoder=d).map(transform).batch(2) for d in ("cuda", "pyav"))
     assert same(on_cpu(list(WebLoader(on_gpu, num_workers=0, device="cuda"))), list(expected))
+
+
+def test_pin_memory_pins_every_kind_of_tensor(gpu, dataset, monkeypatch):
+    kinds = {
+        "complex": torch.ones(2, dtype=torch.complex64),
+        "sparse": torch.eye(2).to_sparse(),
+        "parameter": torch.nn.Parameter(torch.ones(2)),
+    }
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda _: "pinned")
+    with WebLoader(dataset.batch(2).map(lambda _: kinds), num_workers=0, pin_memory=True) as loader:
+        assert next(iter(loader)) == dict.fromkeys(kinds, "pinned")

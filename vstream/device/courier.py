@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vstream.base.arena import ByteArray
-from vstream.batch.memory import LARGE_BYTES, address, is_plain
+from vstream.batch.memory import LARGE_BYTES, address
 from vstream.device.tree import map_named_tensors, map_tensors
 
 _PORTABLE = 1  # pinned for every GPU
@@ -118,7 +118,7 @@ class Courier:
         if tensor.is_cuda:  # decoded on the GPU, then stacked or mapped on the trainer's stream
             self._stream.wait_stream(trainers)
             tensor.record_stream(self._stream)
-        elif is_plain(tensor) and tensor.nbytes < LARGE_BYTES:
+        elif tensor.layout == torch.strided and tensor.nbytes < LARGE_BYTES:
             tensor = _pin(tensor)  # from pageable memory it would wait for the large ones
         return tensor.to(self.device, non_blocking=True)
 
@@ -153,9 +153,9 @@ def claim(tensor: torch.Tensor) -> torch.Tensor:
 
 def pinned(batch: Any) -> Any:
     """A copy in torch's own pinned memory, which knows when a user's copy from it is done."""
-    return map_tensors(batch, lambda tensor: _pin(tensor) if is_plain(tensor) else tensor)
+    return map_tensors(batch, lambda tensor: _pin(tensor) if tensor.is_cpu else tensor)
 
 
 def _pin(tensor: torch.Tensor) -> torch.Tensor:
-    is_expanded = 0 in tensor.stride()  # which torch cannot pin
+    is_expanded = tensor.layout == torch.strided and 0 in tensor.stride()  # which torch cannot pin
     return (tensor.contiguous() if is_expanded else tensor).pin_memory()
