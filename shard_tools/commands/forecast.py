@@ -71,12 +71,11 @@ def rank(loader: WebLoader) -> dict[str, Any]:
     start = plan.start(0)
     own = [len(plan.own_slots(start, queue)) for queue in range(len(plan.counts))]
     limit = None if sum(own) <= _EXACT_SAMPLES else _SAMPLED_WINDOWS
-    is_remote = any(part.index.store.is_remote for part in spec.catalog.parts)
     first = next(queue for queue in plan.schedule(start) if own[queue])
     reads = read = used = 0.0
     held, largest_batch, is_estimate = 0, 0, False
     for queue in np.flatnonzero(own).tolist():
-        head_start = is_remote and queue == first
+        head_start = spec.catalog.is_remote and queue == first
         source = windows(
             spec.catalog, plan, start, queue, spec.only, settings.read_ahead, head_start=head_start
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shard_tools.transcode.photo import transcode_photo
 from shard_tools.transcode.settings import Settings
 from shard_tools.transcode.video import transcode_video
-from vstream.decode.image_file import open_image
+from vstream.decode.image_file import is_deep, open_image
 from vstream.decode.interface import MediaInfo
 from vstream.decode.members import gunzip
 from vstream.decode.probe import probe
@@ -18,7 +18,7 @@ from vstream.format.members import (
     IMAGE_EXTENSIONS,
     VIDEO_EXTENSIONS,
     extension,
-    field_name,
+    is_named,
 )
 
 _MEDIA = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
@@ -61,11 +61,11 @@ def _prepare(
     if extension(name) not in _MEDIA:
         return name, data, None
     content = _content(name, data)
-    info = probe(content)
+    info = main if is_main else probe(content)
     size = info.height, info.width
     stem = "".join(name.removesuffix(".gz").rpartition(".")[:2])
     if info.type == "video":
-        is_aligned = field_name(name)[0] in ALIGNED or info.frames == main.frames
+        is_aligned = is_named(name, ALIGNED) or info.frames == main.frames
         step = settings.step_for(main.fps if is_aligned and main.type == "video" else info.fps)
         data, psnr = transcode_video(content, info, step, settings)
         return stem + "mp4", data, psnr
@@ -80,9 +80,9 @@ def _prepare(
 
 
 def _holds_measurements(data: bytes) -> bool:
-    """Whether it is one channel of more than 8 bits, such as depth, which 8 bits would ruin."""
+    """Such as depth, which 8 bits would ruin."""
     with open_image(data) as image:
-        return image.mode[0] in "IF"
+        return is_deep(image)
 
 
 def _content(name: str, data: bytes) -> bytes:

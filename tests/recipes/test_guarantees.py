@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import vstream
+from tests.loader.batches import keys
 from tests.recipes.batches import plain, run
 from tests.recipes.layouts import NEMO_HUGE, NEMO_NAN
 from vstream import recipes
@@ -72,11 +73,6 @@ def case(request):
 
     make.count = count
     return make
-
-
-def keys(batches):
-    pairs = (zip(batch["__key__"], batch["is_padding"], strict=True) for batch in batches)
-    return [key for each in pairs for key, is_padding in each if not is_padding]
 
 
 def test_ranks_keep_in_step_and_see_each_sample_once(case):

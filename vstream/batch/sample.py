@@ -23,7 +23,6 @@ from vstream.errors import FormatError, SampleError
 from vstream.format import members as names
 from vstream.plan.buckets import Bucket
 from vstream.plan.clips import ClipRule
-from vstream.read.members import is_named
 from vstream.read.record import Record
 
 Sample = dict[str, Any]
@@ -164,7 +163,7 @@ class SampleDecoder:
         else:
             return decode_plain(data.tobytes(), extension, self._options.allow_pickle)
         frames, geometry = list(range(count)), Geometry.whole(size)
-        if view and is_named(name, self._options.aligned):
+        if view and names.is_named(name, self._options.aligned):
             frames, geometry = view[0] if is_video else [0], view[1]
             _check_aligned(record, size, count, frames)
         return self._pixels(data, is_video, frames, geometry, memory.empty)

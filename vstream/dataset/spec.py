@@ -9,13 +9,12 @@ from vstream.base import checks
 from vstream.batch.chain import Chain
 from vstream.batch.work import Policy
 from vstream.dataset.summary_cache import cached_layout
-from vstream.format.members import CAPTION, COLUMNS, extension
+from vstream.format.members import CAPTION, COLUMNS, extension, is_named
 from vstream.index.catalog import Catalog
 from vstream.plan.assign import Bucketing
 from vstream.plan.buckets import Bucket
 from vstream.plan.layout import Layout
 from vstream.plan.plan import Plan
-from vstream.read.members import is_named
 from vstream.run.ranks import Place, global_place
 
 _MAX_ROWS_TO_SEARCH = 4_000_000

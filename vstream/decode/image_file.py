@@ -97,10 +97,15 @@ def hdr_transfer(image: Image.Image, data: Bytes) -> int | None:
     return tag[1][0] if tag and tag[1][0] in (PQ, HLG) else None
 
 
+def is_deep(image: Image.Image) -> bool:
+    """Whether it is one channel of more than 8 bits."""
+    return image.mode[0] in "IF"
+
+
 def flatten(image: Image.Image) -> Image.Image:
     """The pixels in mode RGB or L: deep ones scaled to 8 bits, transparent ones on white."""
     image.load()
-    if image.mode[0] in "IF":
+    if is_deep(image):
         return _scale_to_bytes(image)
     if image.has_transparency_data:
         layer = image.convert("RGBA")

@@ -1,5 +1,7 @@
 """What the name of a member says about it."""
 
+from collections.abc import Collection
+
 IMAGE_EXTENSIONS = frozenset(
     [
         "jpg",
@@ -59,3 +61,8 @@ def field_name(member: str) -> tuple[str, int | None]:
     stem = name.rpartition(".")[0] or name
     head, _, place = stem.rpartition(".")
     return (head, int(place)) if head and place.isascii() and place.isdigit() else (stem, None)
+
+
+def is_named(member: str, names: Collection[str]) -> bool:
+    """Whether `names` has this member, in full (`control.mp4`) or as its field (`control`)."""
+    return member in names or field_name(member)[0] in names

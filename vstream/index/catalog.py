@@ -39,6 +39,10 @@ class Catalog:
     def part_bounds(self) -> Ints:
         return bounds([part.index.rows for part in self.parts])
 
+    @property
+    def is_remote(self) -> bool:
+        return any(part.index.store.is_remote for part in self.parts)
+
     def narrowed(self, selector: Callable[[Part], Selector]) -> "Catalog":
         parts = (replace(p, selectors=(*p.selectors, selector(p))) for p in self.parts)
         return replace(self, parts=tuple(parts))

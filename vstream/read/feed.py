@@ -108,7 +108,7 @@ class Feed:
         picked = self._pick_batches(left) if self._share[1] > 1 else None
         streams: dict[int, Stream] = {}
         seen = [0] * len(left)
-        head_start = any(part.index.store.is_remote for part in self.catalog.parts)
+        head_start = self.catalog.is_remote
         for queue in plan.schedule(position):
             items = min(plan.batch_sizes[queue], left[queue])
             left[queue] -= items

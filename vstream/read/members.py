@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vstream.base.arrays import Hashes, Ints, Mask, bounds, change_points
-from vstream.format.members import CAPTION, COLUMNS, field_name
+from vstream.format.members import CAPTION, COLUMNS, is_named
 
 _HEADER_GAP = 4 << 10  # tar's own bytes between members
 _SMALL_GAP = 64 << 10  # cheaper to read through than to start a new read
@@ -27,11 +27,6 @@ class Members(NamedTuple):
 
     def part(self, where: slice | Ints | Mask) -> "Members":
         return Members(*(field[where] for field in self))  # type: ignore[arg-type]
-
-
-def is_named(member: str, names: Collection[str]) -> bool:
-    """Whether `names` has this member, in full (`control.mp4`) or as its field (`control`)."""
-    return member in names or field_name(member)[0] in names
 
 
 def file_numbers(table: pa.Table) -> Ints:

@@ -85,11 +85,13 @@ class Reads:
     def _read_ahead(self, number: int, fetcher: Fetcher) -> Block | None:
         mine = self._contents[number]
         store, extent = self._extent(mine)
-        samples = np.count_nonzero(np.bincount(self._members.owners[mine]))
-        is_large = extent.sizes.sum() >= samples * _LARGE_SAMPLE
-        if fetcher.may_put_off and is_large and store.is_in_memory(extent):
+        if fetcher.may_put_off and self._has_large_samples(mine) and store.is_in_memory(extent):
             return None
         return fetcher.read(store, extent)
+
+    def _has_large_samples(self, mine: Ints) -> bool:
+        samples = np.count_nonzero(np.bincount(self._members.owners[mine]))
+        return bool(self._members.sizes[mine].sum() >= samples * _LARGE_SAMPLE)
 
     def _extent(self, mine: Ints | slice) -> tuple[Store, Extent]:
         members = self._members

@@ -20,7 +20,7 @@ from vstream.storage.clients import CONNECTIONS
 from vstream.storage.extent import Extent
 from vstream.storage.remote import Missing, Remote, RemoteFile
 from vstream.storage.transfer import Refusal, Transfer
-from vstream.storage.urls import display, local_path, scheme
+from vstream.storage.urls import display, local_name, local_path, scheme
 
 _RETRY_DELAYS = (0.05, 0.5)
 _LOCAL_THREADS = 2
@@ -207,7 +207,7 @@ def _read_local(extent: Extent, out: memoryview) -> memoryview:
 
 @contextmanager
 def _opened(url: str) -> Iterator[int]:
-    file = os.open(url.removeprefix("file://"), os.O_RDONLY)
+    file = os.open(local_name(url), os.O_RDONLY)
     try:
         yield file
     finally:

@@ -21,8 +21,12 @@ def scheme(url: str) -> str:
     return "" if name == "file" else name
 
 
+def local_name(url: str) -> str:
+    return url.removeprefix("file://")
+
+
 def local_path(url: str) -> Path:
-    return Path(url.removeprefix("file://"))
+    return Path(local_name(url))
 
 
 def display(url: str) -> str:

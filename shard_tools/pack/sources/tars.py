@@ -103,8 +103,6 @@ def _samples(
     try:
         with _open_tar(file) as archive:
             for entry in archive:
-                if entry.size < 0:  # `tarfile` would go round in a circle
-                    raise tarfile.ReadError(f"{entry.name} has a negative size")
                 if entry.isdir() or not (names := split_name(entry.name)):
                     continue
                 key, member = names[0], names[1].lstrip(".")
